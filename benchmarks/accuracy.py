@@ -21,7 +21,7 @@ from typing import Any
 
 from gpuprobe.admit.need import estimate_on
 from gpuprobe.admit.sizing import footprint_of
-from gpuprobe.estimator.peaks import CUBLAS_WORKSPACE
+from gpuprobe.estimator.core.peaks import CUBLAS_WORKSPACE
 from gpuprobe.job.load import job_from_mapping
 from gpuprobe.probe.host import probe_host
 from gpuprobe.units import format_size

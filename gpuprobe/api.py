@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from gpuprobe.admit.decide import Policy, decide
 from gpuprobe.admit.kernels import build_all
-from gpuprobe.admit.leases import with_leases
 from gpuprobe.admit.need import estimate_on
 from gpuprobe.admit.sizing import Progress, footprint_of
 from gpuprobe.errors import CannotTellError, InputError
@@ -19,6 +18,7 @@ from gpuprobe.footprint import Estimate, Footprint
 from gpuprobe.job.load import job_from_mapping, load_job
 from gpuprobe.job.spec import Job
 from gpuprobe.launch.learning import corrector
+from gpuprobe.leases.records import with_leases
 from gpuprobe.probe.access import Access
 from gpuprobe.probe.host import DEFAULT_TIMEOUT, HostProbe, probe_host
 from gpuprobe.snapshot import Device, Snapshot

@@ -14,8 +14,8 @@ from gpuprobe.admit.decide import Policy
 from gpuprobe.admit.kernels import Built, Launch
 from gpuprobe.admit.need import UNUSED_POOL, inside_pool
 from gpuprobe.admit.remedies import Change, Settings, remedies
+from gpuprobe.admit.search import Trial, Trials
 from gpuprobe.admit.sizing import Progress, footprint_of
-from gpuprobe.admit.trials import Trial, Trials
 from gpuprobe.footprint import Footprint, Layer
 from gpuprobe.job.spec import Job
 from gpuprobe.snapshot import Device, Snapshot

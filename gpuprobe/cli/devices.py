@@ -9,10 +9,10 @@ from contextlib import suppress
 
 import click
 
-from gpuprobe.admit.leases import with_leases
 from gpuprobe.cli.device_table import snapshot_text
 from gpuprobe.cli.options import DURATION, backends_option, json_option, timeout_option
 from gpuprobe.cli.output import echo, print_json
+from gpuprobe.leases.records import with_leases
 from gpuprobe.probe.host import probe_host
 from gpuprobe.probe.saved import read_snapshot
 

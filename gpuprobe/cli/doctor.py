@@ -6,10 +6,10 @@ import os
 
 import click
 
-from gpuprobe.admit.leases import with_leases
 from gpuprobe.cli.options import backends_option, json_option, timeout_option
 from gpuprobe.cli.output import echo, print_json, wrap
 from gpuprobe.errors import CannotTellError
+from gpuprobe.leases.records import with_leases
 from gpuprobe.probe.diagnosis import Finding, diagnose
 from gpuprobe.probe.host import probe_host
 

@@ -23,9 +23,9 @@ from gpuprobe.job.load import load_job
 from gpuprobe.job.spec import Job
 from gpuprobe.launch.admission import Attempt, admit
 from gpuprobe.launch.learning import corrector
-from gpuprobe.launch.queue import Place
 from gpuprobe.launch.run import Launch
 from gpuprobe.launch.signals import die_like, shell_status
+from gpuprobe.leases.queue import Place
 from gpuprobe.probe.host import HostProbe
 from gpuprobe.snapshot import Snapshot
 from gpuprobe.units import parse_duration

@@ -10,13 +10,13 @@ from contextlib import contextmanager, suppress
 
 import click
 
-from gpuprobe.admit.lease_folder import folder_weakness, lease_folder
 from gpuprobe.admit.need import HISTORY
 from gpuprobe.admit.placement import Question
 from gpuprobe.cli.output import wrap
 from gpuprobe.launch.admission import Attempt
 from gpuprobe.launch.run import Report
 from gpuprobe.launch.signals import name_of
+from gpuprobe.leases.folder import folder_weakness, lease_folder
 from gpuprobe.text import printable
 from gpuprobe.units import format_size
 from gpuprobe.verdict import Verdict

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from gpuprobe.estimator import formats
+from gpuprobe.estimator.graph import formats
 from gpuprobe.footprint import Footprint
 from gpuprobe.job.spec import Job
 
@@ -23,7 +23,7 @@ def estimate_footprint(
 
         if is_callable(job.model):
             return traced_footprint(job, layers=layers, progress=progress, need_only=need_only)
-    from gpuprobe.estimator.transformer.footprint import transformer_footprint
+    from gpuprobe.estimator.config.footprint import transformer_footprint
 
     return transformer_footprint(job, path, layers=layers, progress=progress, need_only=need_only)
 
@@ -31,7 +31,7 @@ def estimate_footprint(
 def adjustable(job: Job, footprint: Footprint) -> frozenset[str]:
     """The job keys that take effect for this model, and so are worth trying as advice."""
     if footprint.method == "config":
-        from gpuprobe.estimator.transformer.footprint import adjustable_keys
+        from gpuprobe.estimator.config.footprint import adjustable_keys
 
         return adjustable_keys(job)
     if footprint.method == "trace":

@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from gpuprobe.errors import InputError
 from gpuprobe.explain.causes import DESCRIPTIONS, HARDWARE, UNKNOWN, Cause
-from gpuprobe.explain.clues import Finding, Hit, Log, Weight
+from gpuprobe.explain.findings import Finding, Hit, Log, Weight
+from gpuprobe.explain.gpu_state import Scene, from_exit_status, sharpened
 from gpuprobe.explain.scan import Readable, scan
-from gpuprobe.explain.scene import Scene, from_exit_status, sharpened
 from gpuprobe.explain.signatures import SIGNATURES
 
 __all__ = ["Explanation", "Scene", "explain_file", "explain_stream"]

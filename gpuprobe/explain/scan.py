@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Protocol
 
-from gpuprobe.explain.clues import Hit, Log, Signature
+from gpuprobe.explain.findings import Hit, Log, Signature
 from gpuprobe.explain.wording import figures, pattern, required_words
 from gpuprobe.text import detect_encoding
 from gpuprobe.units import KIB

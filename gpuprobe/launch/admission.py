@@ -13,12 +13,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuprobe.admit.decide import decide
-from gpuprobe.admit.lease_folder import HeldFile, lease_folder, make_lease_folder, remove_abandoned_drafts
-from gpuprobe.admit.leases import Holding, Terms, remove_ended_leases, take_lease, with_leases
 from gpuprobe.admit.placement import Question, fit_host
 from gpuprobe.errors import GpuprobeError
-from gpuprobe.launch.queue import Place
-from gpuprobe.launch.turns import taking_turns
+from gpuprobe.leases.file_lock import taking_turns
+from gpuprobe.leases.folder import HeldFile, lease_folder, make_lease_folder, remove_abandoned_drafts
+from gpuprobe.leases.queue import Place
+from gpuprobe.leases.records import Holding, Terms, remove_ended_leases, take_lease, with_leases
 from gpuprobe.snapshot import Device, Snapshot
 from gpuprobe.verdict import Verdict
 

@@ -9,10 +9,10 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import Pipe
 
-from gpuprobe.admit.lineage import is_stopped
 from gpuprobe.errors import GpuprobeError, InputError
 from gpuprobe.launch import signals
 from gpuprobe.launch.keeper import Ended, Forked, Order, Output, Refused, Stopped, adopt_orphans, keep
+from gpuprobe.leases.proctree import is_stopped
 
 # Helpers such as multiprocessing's resource tracker end a moment after their parent.
 _STRAGGLER_SECONDS = 1.0

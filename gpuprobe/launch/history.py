@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from gpuprobe.launch.history_file import history_path
-from gpuprobe.launch.turns import taking_turns
+from gpuprobe.leases.file_lock import taking_turns
 from gpuprobe.units import KIB, LARGEST_SIZE
 
 Outcome = Literal["finished", "out_of_memory", "failed", "cut_short", "untraced"]

@@ -17,11 +17,11 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn
 
-from gpuprobe.admit.lease_folder import HeldFile, remove
-from gpuprobe.admit.leases import add_root
-from gpuprobe.admit.lineage import Identity, identity_of
 from gpuprobe.launch.relay import Relay, TerminalRelay, open_relays
 from gpuprobe.launch.signals import PASSED_ON, SignalQueue, start_thread
+from gpuprobe.leases.folder import HeldFile, remove
+from gpuprobe.leases.proctree import Identity, identity_of
+from gpuprobe.leases.records import add_root
 
 # Shares no word with `gpuprobe run`, so that `pkill gpuprobe` does not look like a signal to the whole group.
 TITLE = b"lease-keeper"

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from gpuprobe.admit.lease_folder import remove
 from gpuprobe.admit.need import estimate_on
 from gpuprobe.admit.placement import Question
 from gpuprobe.errors import InputError
@@ -26,6 +25,7 @@ from gpuprobe.launch.learning import command_digest, job_digest
 from gpuprobe.launch.logs import LogFile, redirected_output
 from gpuprobe.launch.sampling import Sampler, Usage
 from gpuprobe.launch.signals import shell_status
+from gpuprobe.leases.folder import remove
 from gpuprobe.probe.host import HostProbe
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from gpuprobe.admit.leases import traced_processes
-from gpuprobe.admit.lineage import Identity
 from gpuprobe.launch.signals import start_thread
+from gpuprobe.leases.proctree import Identity
+from gpuprobe.leases.records import traced_processes
 from gpuprobe.snapshot import Device, Snapshot
 
 _INTERVAL_SECONDS = 0.1

@@ -8,9 +8,9 @@ from hashlib import blake2b
 
 import bcrypt
 
-from gpuprobe.serve.lanes import Lane, Later
 from gpuprobe.serve.messages import Request, Response, plain
 from gpuprobe.serve.server import Handler
+from gpuprobe.serve.thread_pool import Lane, Later
 
 _CHALLENGE = plain(401, "a user name and password are needed", ("WWW-Authenticate", 'Basic realm="gpuprobe"'))
 _BCRYPT_READS = 72

@@ -7,7 +7,7 @@ import time
 
 from msgspec.structs import replace
 
-from gpuprobe.admit.leases import with_leases
+from gpuprobe.leases.records import with_leases
 from gpuprobe.probe.monitor import Monitor
 from gpuprobe.serve.pages import Pages, withdrawn
 from gpuprobe.serve.server import Log

@@ -9,9 +9,9 @@ import msgspec
 
 from gpuprobe.errors import InputError
 from gpuprobe.probe.access import OLDEST_READING
-from gpuprobe.serve.lanes import Lane, Later
 from gpuprobe.serve.messages import Request, Response, plain
 from gpuprobe.serve.pages import Pages, negotiate
+from gpuprobe.serve.thread_pool import Lane, Later
 from gpuprobe.snapshot import Snapshot
 
 _READ = ("GET", "HEAD")

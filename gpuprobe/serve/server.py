@@ -14,8 +14,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from gpuprobe.serve.lanes import Later
 from gpuprobe.serve.messages import CONTINUE, RefusedError, Request, Response, encode, plain, split_request
+from gpuprobe.serve.thread_pool import Later
 
 Handler = Callable[[Request], Response | Later]
 Log = Callable[[str], None]

@@ -11,9 +11,9 @@ import sys
 import pytest
 import yaml
 
-from gpuprobe.admit import lease_folder
 from gpuprobe.cli import serve
 from gpuprobe.job.load import load_job
+from gpuprobe.leases import folder as lease_folder
 from gpuprobe.units import GIB
 from tests.deploy.shipped import DEPLOY, EVERY_OPTION, render_chart, succeed
 from tests.support import GPUPROBE, ROOT, need_program

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuprobe.estimator.allocator import CachingAllocator, block_size, replay, segment_share
-from gpuprobe.estimator.peaks import measure
-from gpuprobe.estimator.timeline import ACTIVATIONS, TEMPORARIES, WEIGHTS, Timeline
+from gpuprobe.estimator.core.allocator import CachingAllocator, block_size, replay, segment_share
+from gpuprobe.estimator.core.peaks import measure
+from gpuprobe.estimator.core.timeline import ACTIVATIONS, TEMPORARIES, WEIGHTS, Timeline
 from gpuprobe.units import MIB
 
 SIZES = st.one_of(st.integers(1, 2 * MIB), st.integers(1, 60 * MIB))

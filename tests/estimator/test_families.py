@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
+from gpuprobe.estimator.config.families import FAMILIES
 from gpuprobe.estimator.dispatch import estimate_footprint
 from gpuprobe.estimator.trace.footprint import traced_footprint
-from gpuprobe.estimator.transformer.families import FAMILIES
 from tests.estimator.models import CONFIGS, VARIANTS, job_for, size
 
 MODELS = CONFIGS | VARIANTS

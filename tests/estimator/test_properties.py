@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from gpuprobe import api
 from gpuprobe.errors import CannotTellError, InputError
-from gpuprobe.estimator import allocator, peaks
+from gpuprobe.estimator.config import footprint as transformer
+from gpuprobe.estimator.core import allocator, peaks
 from gpuprobe.estimator.dispatch import estimate_footprint
-from gpuprobe.estimator.transformer import footprint as transformer
 from tests.estimator.models import CONFIGS, LLAMA_1B, LLAMA_8B, LLAMA_405B, VARIANTS, job_for, need
 
 MODELS = st.sampled_from([*CONFIGS.values(), *VARIANTS.values(), LLAMA_1B])

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from gpuprobe.admit.leases import take_lease
+from gpuprobe.leases.records import take_lease
 from gpuprobe.units import GIB
 from tests.deploy.shipped import DEPLOY, alert_rules, dashboard, panels
 from tests.fleet.prometheus import prometheus

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gpuprobe.admit.lease_folder import HeldFile, make_lease_folder
-from gpuprobe.admit.leases import with_leases
-from gpuprobe.launch.queue import Place
+from gpuprobe.leases.folder import HeldFile, make_lease_folder
+from gpuprobe.leases.queue import Place
+from gpuprobe.leases.records import with_leases
 from gpuprobe.snapshot import Device, Snapshot
 from tests.launch.stage import GIB, one_line
 from tests.rigs.nvml import card
@@ -104,7 +104,7 @@ def test_a_lease_from_another_pid_namespace_stands_whole_and_ends_with_it(stage)
     assert not with_leases(HOST).leases
 
 
-@pytest.mark.parametrize("module", ["gpuprobe.admit.leases", "gpuprobe.launch.learning"])
+@pytest.mark.parametrize("module", ["gpuprobe.leases.records", "gpuprobe.launch.learning"])
 def test_what_every_preflight_imports_is_light(module):
     program = f"import sys, msgspec; before = set(sys.modules); import {module}; print(*set(sys.modules) - before)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()

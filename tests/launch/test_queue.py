@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuprobe.launch.queue import SILENCE_SECONDS
+from gpuprobe.leases.queue import SILENCE_SECONDS
 from tests.launch.stage import GIB, kill, leased_gib, one_line, state_files
 from tests.rigs.nvml import NOT_LOADED, card
 from tests.support import eventually, gpuprobe

@@ -12,7 +12,7 @@ SOURCE = ROOT / "gpuprobe"
 # A part may import the parts of lower layers, and none of its own layer. Top-level values are below them all.
 LAYERS = [
     {"job"},
-    {"probe", "estimator"},
+    {"probe", "estimator", "leases"},
     {"admit", "explain"},
     {"serve", "launch"},
     {"api"},

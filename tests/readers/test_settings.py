@@ -4,7 +4,7 @@ import pytest
 
 from gpuprobe.admit.sizing import footprint_of
 from gpuprobe.errors import InputError
-from gpuprobe.estimator import formats
+from gpuprobe.estimator.graph import formats
 from gpuprobe.job.load import job_from_mapping
 from tests.readers.helpers import MODELS, size
 

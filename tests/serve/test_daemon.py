@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from gpuprobe.admit.leases import take_lease
+from gpuprobe.leases.records import take_lease
 from gpuprobe.units import GIB
 from tests.fleet.prometheus import prometheus
 from tests.rigs.nvml import LOST, NOT_LOADED

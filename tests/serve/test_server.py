@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuprobe.serve.lanes import MOST_WAITING, Lane, Later
 from gpuprobe.serve.listener import Address, listen, parse_address
 from gpuprobe.serve.messages import LARGEST_BODY, RefusedError, Response, plain, split_request
 from gpuprobe.serve.server import Limits, Server
+from gpuprobe.serve.thread_pool import MOST_WAITING, Lane, Later
 from gpuprobe.units import MIB
 from tests.support import eventually
 

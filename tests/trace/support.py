@@ -1,7 +1,7 @@
 import sys
 from pathlib import Path
 
-from gpuprobe.estimator.peaks import CUBLAS_WORKSPACE
+from gpuprobe.estimator.core.peaks import CUBLAS_WORKSPACE
 from gpuprobe.estimator.trace.footprint import traced_footprint
 from gpuprobe.job.load import job_from_mapping
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuprobe.estimator.convolution import Convolution, workspace_bytes
+from gpuprobe.estimator.core.convolution import Convolution, workspace_bytes
 from gpuprobe.units import MIB
 from tests.trace.support import calling, traced
 

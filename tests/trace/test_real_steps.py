@@ -8,7 +8,7 @@ import transformers
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from gpuprobe.estimator.allocator import block_size
+from gpuprobe.estimator.core.allocator import block_size
 from tests.trace import models
 from tests.trace.support import tensors, traced
 

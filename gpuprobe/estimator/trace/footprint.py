@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from gpuprobe.estimator.peaks import LIKELY_ERROR
-from gpuprobe.estimator.states import outside_pool
+from gpuprobe.estimator.core.peaks import LIKELY_ERROR
+from gpuprobe.estimator.core.states import outside_pool
 from gpuprobe.estimator.trace import cache, scaling
 from gpuprobe.estimator.trace.messages import Recipe, Trace
 from gpuprobe.estimator.trace.recipe import recipe_of, unmodelled

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from gpuprobe.estimator.convolution import Convolution
+from gpuprobe.estimator.core.convolution import Convolution
 from gpuprobe.footprint import Layer
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from math import prod
 
-from gpuprobe.estimator.autograd import Parameter, Stage
-from gpuprobe.estimator.states import ModelStates, Placement
-from gpuprobe.estimator.timeline import GRADIENTS, Timeline
+from gpuprobe.estimator.core.autograd import Parameter, Stage
+from gpuprobe.estimator.core.states import ModelStates, Placement
+from gpuprobe.estimator.core.timeline import GRADIENTS, Timeline
 from gpuprobe.estimator.trace.messages import Mark, Trace, Weight
 
 

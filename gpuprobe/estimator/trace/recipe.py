@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from gpuprobe.estimator.precision import SHORT_NAMES, in_full
-from gpuprobe.estimator.states import Placement, offloading_stage
+from gpuprobe.estimator.core.lora_targets import DEFAULT_TARGETS
+from gpuprobe.estimator.core.precision import SHORT_NAMES, in_full
+from gpuprobe.estimator.core.states import Placement, offloading_stage
 from gpuprobe.estimator.trace.messages import Recipe
-from gpuprobe.estimator.transformer.targets import DEFAULT_TARGETS
 from gpuprobe.job.spec import Job, Sharding
 
 _TYPES = {short: name for name, short in SHORT_NAMES.items()}

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 
-from gpuprobe.estimator import allocator, peaks
-from gpuprobe.estimator.convolution import workspace_bytes
-from gpuprobe.estimator.states import Placement
-from gpuprobe.estimator.timeline import WORKSPACES, Timeline
+from gpuprobe.estimator.core import allocator, peaks
+from gpuprobe.estimator.core.convolution import workspace_bytes
+from gpuprobe.estimator.core.states import Placement
+from gpuprobe.estimator.core.timeline import WORKSPACES, Timeline
 from gpuprobe.estimator.trace.messages import Trace
 from gpuprobe.estimator.trace.placing import Placer
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpuprobe.explain.causes import BUG, DRIVER, HOST, MEMORY, UNKNOWN
-from gpuprobe.explain.clues import Finding, Weight, says
+from gpuprobe.explain.findings import Finding, Weight, says
 
 _MORE_SHM = "Enlarge /dev/shm (`docker run --shm-size 8g`), or use fewer data-loader workers."
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from gpuprobe.explain.causes import BUFFER, BUG, DRIVER, HARDWARE, HOST, MEMORY, NEIGHBOUR, POOL, UNKNOWN, Cause
-from gpuprobe.explain.clues import Finding, Hit, Log, Weight, context, present, says
+from gpuprobe.explain.findings import Finding, Hit, Log, Weight, context, present, says
 from gpuprobe.explain.signatures.pools import CARD_AT_START, POOL_SIZE, pool_user, taken_at_start
 from gpuprobe.explain.signatures.requests import impossible
 from gpuprobe.units import MIB, format_size

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpuprobe.explain.causes import BUFFER, BUG, DRIVER, HOST, LAUNCH, MEMORY, NEIGHBOUR
-from gpuprobe.explain.clues import Finding, Hit, Log, Weight, context, present, says
+from gpuprobe.explain.findings import Finding, Hit, Log, Weight, context, present, says
 
 _BAD_CALL = Finding(Weight.POINTED, (BUG, DRIVER), "OpenCL refused a call's arguments.", "Check that call's arguments.")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpuprobe.explain.causes import BUG, FRAGMENTS, HOST, MEMORY, NEIGHBOUR, POOL
-from gpuprobe.explain.clues import Finding, Hit, Log, Weight, context, present, says
+from gpuprobe.explain.findings import Finding, Hit, Log, Weight, context, present, says
 from gpuprobe.explain.signatures.requests import LARGEST_OVERHEAD, NO_HOLDER_SHOWN, PLAUSIBLY_WHOLE, impossible, refused
 from gpuprobe.units import GIB, format_size
 

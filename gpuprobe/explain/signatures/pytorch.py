@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from gpuprobe.explain.causes import BUG, DRIVER, FRAGMENTS, HOST, MEMORY, NEIGHBOUR, POOL, Cause
-from gpuprobe.explain.clues import Finding, Hit, Log, Weight, present, says
+from gpuprobe.explain.findings import Finding, Hit, Log, Weight, present, says
 from gpuprobe.explain.signatures.pools import pool_user
 from gpuprobe.explain.signatures.requests import CHECK_SHAPES, LARGEST_OVERHEAD, impossible, refused
 from gpuprobe.explain.wording import amount

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpuprobe.explain.causes import BUG, MEMORY, NEIGHBOUR
-from gpuprobe.explain.clues import Finding, Weight
+from gpuprobe.explain.findings import Finding, Weight
 from gpuprobe.units import GIB, TIB, format_size
 
 LARGEST_CARD = 288 * GIB

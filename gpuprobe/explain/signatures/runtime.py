@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpuprobe.explain.causes import BUG, DRIVER, HARDWARE, HOST, LAUNCH, MEMORY, NEIGHBOUR, POOL
-from gpuprobe.explain.clues import Finding, Hit, Log, Weight, context, says
+from gpuprobe.explain.findings import Finding, Hit, Log, Weight, context, says
 from gpuprobe.explain.signatures.pools import taken_at_start
 from gpuprobe.explain.signatures.requests import NO_HOLDER_SHOWN, refused
 from gpuprobe.units import format_size

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from gpuprobe.explain.causes import BUFFER, HOST, MEMORY, NEIGHBOUR, POOL
-from gpuprobe.explain.clues import Finding, Hit, Log, Weight, context, says
+from gpuprobe.explain.findings import Finding, Hit, Log, Weight, context, says
 from gpuprobe.explain.signatures.requests import LARGEST_OVERHEAD, PLAUSIBLY_WHOLE, impossible, refused
 from gpuprobe.units import GIB, format_size
 

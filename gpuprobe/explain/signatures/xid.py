@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpuprobe.explain.causes import BUG, DRIVER, HARDWARE, UNKNOWN
-from gpuprobe.explain.clues import Finding, Hit, Log, Weight, says
+from gpuprobe.explain.findings import Finding, Hit, Log, Weight, says
 
 _OFF_THE_BUS = Finding(
     Weight.DECISIVE,

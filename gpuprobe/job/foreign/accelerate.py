@@ -5,8 +5,8 @@ from __future__ import annotations
 from gpuprobe.job import values
 from gpuprobe.job.foreign import deepspeed, fsdp
 from gpuprobe.job.foreign.facts import Facts, Rank
-from gpuprobe.job.foreign.leftovers import account_for
 from gpuprobe.job.foreign.section import Section
+from gpuprobe.job.foreign.unread_keys import account_for
 from gpuprobe.job.schema import KEYS
 
 MARKS = {"compute_environment", "distributed_type", "num_processes"}

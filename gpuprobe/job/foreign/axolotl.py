@@ -5,8 +5,8 @@ from __future__ import annotations
 from gpuprobe.job import values
 from gpuprobe.job.foreign import common, deepspeed, fsdp, peft
 from gpuprobe.job.foreign.facts import Facts
-from gpuprobe.job.foreign.leftovers import account_for
 from gpuprobe.job.foreign.section import Section
+from gpuprobe.job.foreign.unread_keys import account_for
 from gpuprobe.job.schema import KEYS
 
 MARKS = {"base_model", "micro_batch_size", "sequence_len", "sample_packing", "lora_target_linear"}

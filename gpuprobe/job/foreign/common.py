@@ -7,8 +7,8 @@ import re
 
 from gpuprobe.job import values
 from gpuprobe.job.foreign.facts import Facts, Rank
-from gpuprobe.job.foreign.leftovers import account_for
 from gpuprobe.job.foreign.section import Section
+from gpuprobe.job.foreign.unread_keys import account_for
 
 _OPTIMIZERS = {
     **dict.fromkeys(("adamw", "adamw_hf", "adamw_torch", "adamw_torch_fused", "adamw_apex_fused"), "adamw"),

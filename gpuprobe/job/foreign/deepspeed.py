@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from gpuprobe.job import values
 from gpuprobe.job.foreign.facts import Facts
-from gpuprobe.job.foreign.leftovers import account_for
 from gpuprobe.job.foreign.section import Section
+from gpuprobe.job.foreign.unread_keys import account_for
 from gpuprobe.units import GIB, format_size
 
 MARKS = {"zero_optimization", "train_micro_batch_size_per_gpu", "train_batch_size", "zero_allow_untested_optimizer"}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from gpuprobe.job import values
 from gpuprobe.job.foreign.facts import Facts
-from gpuprobe.job.foreign.leftovers import account_for
 from gpuprobe.job.foreign.section import Section
+from gpuprobe.job.foreign.unread_keys import account_for
 
 PREFIX = "fsdp_"
 _ONE_UNIT = "the whole model is gathered at once"

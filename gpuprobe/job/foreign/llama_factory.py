@@ -5,8 +5,8 @@ from __future__ import annotations
 from gpuprobe.job import values
 from gpuprobe.job.foreign import common, peft, trainer
 from gpuprobe.job.foreign.facts import Facts
-from gpuprobe.job.foreign.leftovers import account_for
 from gpuprobe.job.foreign.section import Section
+from gpuprobe.job.foreign.unread_keys import account_for
 
 MARKS = {
     "finetuning_type", "cutoff_len", "lora_target", "quantization_bit", "infer_backend", "export_dir", "stage",

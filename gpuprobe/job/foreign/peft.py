@@ -9,8 +9,8 @@ from gpuprobe.job import values
 from gpuprobe.job.document import read_document
 from gpuprobe.job.foreign.common import read_model
 from gpuprobe.job.foreign.facts import Facts, Rank
-from gpuprobe.job.foreign.leftovers import account_for
 from gpuprobe.job.foreign.section import Section
+from gpuprobe.job.foreign.unread_keys import account_for
 
 MARKS = {"peft_type", "base_model_name_or_path", "target_modules"}
 

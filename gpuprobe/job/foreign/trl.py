@@ -7,8 +7,8 @@ import re
 
 from gpuprobe.job.foreign import common, peft, trainer
 from gpuprobe.job.foreign.facts import Facts
-from gpuprobe.job.foreign.leftovers import account_for
 from gpuprobe.job.foreign.section import Section
+from gpuprobe.job.foreign.unread_keys import account_for
 
 _TRL_MARKS = {
     "use_peft", "packing", "dataset_text_field", "dataset_num_proc", "dataset_train_split", "completion_only_loss",

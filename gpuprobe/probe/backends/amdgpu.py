@@ -16,7 +16,7 @@ from gpuprobe.probe.backends.base import (
     read_text,
     scaled,
 )
-from gpuprobe.probe.backends.tenants import Tenants
+from gpuprobe.probe.backends.process_owners import Tenants
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from gpuprobe.probe.backends import nvml_fields as fields
 from gpuprobe.probe.backends import pci
 from gpuprobe.probe.backends.base import AbsentError, DownError
 from gpuprobe.probe.backends.nvml_binding import MISMATCH, CardError, ask, nv, sort_out
-from gpuprobe.probe.backends.tenants import Tenants
+from gpuprobe.probe.backends.process_owners import Tenants
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

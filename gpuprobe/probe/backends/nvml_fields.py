@@ -8,7 +8,7 @@ from gpuprobe.probe.backends.nvml_binding import ask, ask_either, nv, running, s
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuprobe.probe.backends.base import Reading
-    from gpuprobe.probe.backends.tenants import Tenants
+    from gpuprobe.probe.backends.process_owners import Tenants
 
 _COMPUTE_MODES = {0: "default", 1: "exclusive_process", 2: "prohibited", 3: "exclusive_process"}
 # Being idle, and the clocks that an operator set, are not throttling.

@@ -141,7 +141,7 @@ def hidden_bytes(name: str, args: tuple[Any, ...]) -> list[int]:
 
 
 def describe_convolution(source: Any, weight: Any, output: Any, geometry: tuple[Any, ...]) -> dict[str, Any]:
-    """The fields of `gpuprobe.estimator.convolution.Convolution`."""
+    """The fields of `gpuprobe.estimator.core.convolution.Convolution`."""
     stride, _, _, transposed, _, groups = geometry[:6]
     # A transposed convolution is an ordinary one, run the other way.
     wide, narrow = (output, source) if transposed else (source, output)

@@ -97,7 +97,7 @@ def _start(channel: _Channel) -> Any:
 
 
 def _import(recipe: dict[str, Any], device: Any) -> dict[str, Any]:
-    from .disguise import as_cuda
+    from .cuda_shim import as_cuda
 
     with as_cuda(device):
         code = {key: sources.load(key, recipe[key]) for key in ("model", "inputs", "step") if recipe[key]}
@@ -116,7 +116,7 @@ def _import(recipe: dict[str, Any], device: Any) -> dict[str, Any]:
 def _trace_in_fork(
     channel: _Channel, device: Any, code: dict[str, Any], recipe: dict[str, Any], batch_size: int, seconds: float
 ) -> None:
-    from .disguise import as_cuda
+    from .cuda_shim import as_cuda
     from .steps import trace
 
     if child := os.fork():

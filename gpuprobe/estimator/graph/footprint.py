@@ -1,0 +1,90 @@
+"""From a model file to its footprint: read it, settle the job's defaults, and ask the framework's profile."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpuprobe.estimator.core.timeline import GRADIENTS, OPTIMIZER
+from gpuprobe.estimator.graph.model import Model, Row
+from gpuprobe.estimator.graph.settings import FRAMEWORKS, apply_precision, framework_for
+from gpuprobe.estimator.graph.usage import Run, Usage
+from gpuprobe.footprint import Footprint, Layer
+from gpuprobe.job.spec import Job
+
+
+def graph_footprint(job: Job, path: Path, file_format: str, layers: bool) -> Footprint:
+    name = framework_for(job, file_format)
+    framework, training = FRAMEWORKS[file_format][name], job.task != "infer"
+    reader = import_module(f"gpuprobe.estimator.graph.{file_format}.reader")
+    model: Model = reader.read(job, path, training)
+    if framework.halves:
+        apply_precision(job, model, training)
+    optimizer = (job.optimizer or model.optimizer or framework.usual_optimizer) if training else "none"
+    run = Run(job=job, model=model, framework=name, training=training, optimizer=optimizer)
+    used: Usage = import_module(f"gpuprobe.estimator.graph.{framework.profile}.rules").usage(run)
+    if training and job.eval_batch_size and not model.resident:
+        _add_evaluation(used, graph_footprint(_evaluation(job), path, file_format, layers=False))
+
+    weights = [weight for weight in model.graph.weights() if weight.is_parameter]
+    tensors = sum(used.parts.values())
+    need = tensors + sum(used.overhead.values())
+    return Footprint(
+        method="graph",
+        framework=name,
+        versions=job.versions,
+        batch_size=model.batch_size,
+        parameters=sum(weight.count for weight in weights),
+        trainable_parameters=sum(weight.count for weight in weights if weight.trainable and training),
+        tensor_peak_bytes=tensors,
+        pool_peak_bytes=max(need, used.pool_peak or 0),
+        breakdown={part: size for part, size in (used.parts | used.overhead).items() if size},
+        outside_pool=used.outside_pool,
+        pool=used.pool,
+        largest_allocation_bytes=used.largest,
+        likely_error=used.likely_error,
+        assumptions=tuple(dict.fromkeys(_defaults(run) + model.assumptions + used.assumptions)),
+        unmodelled=tuple(dict.fromkeys(model.unmodelled)),
+        layers=tuple(map(_layer, model.rows)) if layers else (),
+    )
+
+
+def _evaluation(job: Job) -> Job:
+    return replace(job, task="infer", batch_size=job.eval_batch_size, eval_batch_size=None, optimizer=None)
+
+
+def _add_evaluation(used: Usage, evaluation: Footprint) -> None:
+    """Evaluation runs between steps, beside the weights and the optimizer's state, and may be the higher peak."""
+    lasting = used.parts.get(OPTIMIZER, 0) + used.parts.get(GRADIENTS, 0)
+    used.add("evaluation", max(0, lasting + (evaluation.tensor_peak_bytes or 0) - sum(used.parts.values())))
+
+
+def _defaults(run: Run) -> list[str]:
+    job, model = run.job, run.model
+    typed = run.framework not in ("caffe", "hipcaffe", "darknet")
+    listed = {
+        "task train": job.task is None,
+        f"framework {run.framework}, from the model's format": job.framework is None,
+        f"batch_size {model.batch_size}, from the model file": job.batch_size is None,
+        f"precision {'as in the model file' if typed else 'fp32'}": job.precision is None,
+        f"optimizer {run.optimizer}, {'from the model file' if model.optimizer else 'the usual one'}": (
+            run.training and job.optimizer is None
+        ),
+        f"allocator is PyTorch's setting, and does nothing under {run.framework}": (
+            "allocator" in job.places and run.framework != "pytorch"
+        ),
+    }
+    return [text for text, applies in listed.items() if applies]
+
+
+def _layer(row: Row) -> Layer:
+    return Layer(
+        name=row.name,
+        type=row.type,
+        shape=row.output.shape if row.output else (),
+        parameters=sum(weight.count for weight in row.weights if weight.is_parameter),
+        weight_bytes=sum(weight.nbytes for weight in row.weights),
+        output_bytes=row.output.nbytes if row.output else 0,
+    )

@@ -1,1 +1,0 @@
-"""One reader a model format, each yielding a Graph."""

@@ -1,0 +1,1 @@
+"""Memory that is promised to running jobs, and the queue for it."""
