@@ -7,6 +7,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gpuprobe.snapshot import Device
+
+Phase = Literal["load", "forward", "backward", "optimizer", "evaluation", "generation"]
+
 
 class Layer(Struct, frozen=True, kw_only=True):
     name: str
@@ -22,16 +26,52 @@ class Pool(Struct, frozen=True, kw_only=True):
 
     fraction: float
     of: Literal["total", "free"]
-    # Whether the framework refuses to start when its share is not free, instead of settling for less.
-    insists: bool = False
     # Least compute capability -> bytes that a pool of all free memory leaves alone.
     reserve: dict[int, int] = {}
+
+
+class PeakAt(Struct, frozen=True, kw_only=True):
+    phase: Phase
+    file: str | None = None
+    line: int | None = None
+
+
+class Growth(Struct, frozen=True, kw_only=True):
+    """Memory that each step of a loop keeps for good."""
+
+    bytes_per_step: int
+    # The steps that the need already covers, and those of the whole loop. None when its length is unknown.
+    steps_seen: int = 0
+    steps: int | None = None
+    # The line that keeps it.
+    file: str | None = None
+    line: int | None = None
+
+
+class Serving(Struct, frozen=True, kw_only=True):
+    """What a serving engine will log. Sizes are on the fullest GPU."""
+
+    engine: str
+    weights_bytes: int
+    kv_cache_bytes: int | None
+    working_bytes: int
+    kv_cache_tokens: int | None
+    # Full-length requests that the cache holds at once.
+    max_concurrency: float | None
+    max_context: int | None
+
+
+class Refusal(Struct, frozen=True):
+    """Why an engine would not start on a card, beyond its need being more than is free."""
+
+    code: Literal["memory", "preallocation", "kv_cache", "gpu_count"]
+    message: str
 
 
 class Footprint(Struct, frozen=True, kw_only=True):
     """What the job needs whatever the card. `admit` adds the context and the pool's share."""
 
-    method: Literal["declared", "config", "trace", "graph"]
+    method: Literal["declared", "config", "trace", "graph", "command", "serving"]
     framework: str | None = None
     versions: dict[str, str] = {}
     # The batch that was sized, which may come from the model file and not the job.
@@ -51,10 +91,29 @@ class Footprint(Struct, frozen=True, kw_only=True):
     largest_allocation_bytes: int | None = None
     # The likely error as a share of the need. A smaller margin is `tight`.
     likely_error: float = 0.0
+    # Added to that: the doubt in parts that are allowances.
+    allowance_error_bytes: int = 0
     assumptions: tuple[str, ...] = ()
     # Settings that change memory and are not modelled. Any of them rules out `fits`.
     unmodelled: tuple[str, ...] = ()
+    # Those of them that can only add to the need, so that a job which is already too large is still rejected.
+    only_adds: frozenset[str] = frozenset()
+    warnings: tuple[str, ...] = ()
     layers: tuple[Layer, ...] = ()
+    peak_at: PeakAt | None = None
+    phases: tuple[Phase, ...] = ()
+    growth: Growth | None = None
+    # RAM on one host, for all of its ranks, where offload or loading makes it matter.
+    host_bytes: int | None = None
+    # The GPUs that the job turned out to use on one host, where its keys and its launcher do not say.
+    gpus: int | None = None
+    serving: Serving | None = None
+    refusals: tuple[Refusal, ...] = ()
+    # An engine sizes itself to the card and to what is free on it. This gives its footprint there, context included.
+    on_device: Callable[[Device], Footprint] | None = None
+
+    def on(self, device: Device) -> Footprint:
+        return self.on_device(device) if self.on_device else self
 
 
 class Estimate(Struct, frozen=True, kw_only=True):
@@ -74,5 +133,10 @@ class Estimate(Struct, frozen=True, kw_only=True):
     assumptions: tuple[str, ...]
     unmodelled: tuple[str, ...] = ()
     layers: tuple[Layer, ...] | None = None
+    peak_at: PeakAt | None = None
+    phases: tuple[Phase, ...] | None = None
+    growth_bytes_per_step: int | None = None
+    host_bytes: int | None = None
+    serving: Serving | None = None
     # The catalogue cards that would hold the job when idle, smallest first. Only `estimate` works them out.
     cards: tuple[str, ...] | None = None

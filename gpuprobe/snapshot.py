@@ -58,6 +58,10 @@ class Device(Struct, frozen=True, kw_only=True):
     total_bytes: int | None = None
     free_bytes: int | None = None
     used_bytes: int | None = None
+    # The part of the total that the driver keeps, and that CUDA leaves out of its own total.
+    reserved_bytes: int | None = None
+    # Devices with the same group draw on the same memory, as the compute instances of one MIG GPU instance do.
+    memory_group: str | None = None
     unified_memory: bool = False
     leased_bytes: int | None = None
     # The part of the leases that their jobs have not allocated yet.
@@ -89,6 +93,11 @@ class Device(Struct, frozen=True, kw_only=True):
     @property
     def label(self) -> str:
         return f"{'device' if self.type != 'gpu' else 'GPU'} {self.index} ({self.name})"
+
+    @property
+    def runtime_total_bytes(self) -> int | None:
+        """The total that a framework sees, and takes its share of."""
+        return None if self.total_bytes is None else self.total_bytes - (self.reserved_bytes or 0)
 
     @property
     def available_bytes(self) -> int | None:
@@ -139,6 +148,14 @@ class Lease(Struct, frozen=True, kw_only=True):
     name: str | None = None
 
 
+class HostMemory(Struct, frozen=True, kw_only=True):
+    """The RAM that a job started here could take."""
+
+    available_bytes: int
+    # What sets that figure, as a message would name it: "the host", "its cgroup", "its Slurm job".
+    limited_by: str = "the host"
+
+
 class Snapshot(Struct, frozen=True, kw_only=True):
     schema: int = 1
     host: str
@@ -147,6 +164,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     devices: tuple[Device, ...]
     backends: tuple[Backend, ...] = ()
     leases: tuple[Lease, ...] = ()
+    host_memory: HostMemory | None = None
 
     @property
     def oldest_reading(self) -> float:

@@ -23,6 +23,9 @@ Code = Literal[
     "free_unknown",
     "limit_unknown",
     "unmodelled",
+    "growth",
+    "host_memory",
+    "kv_cache",
 ]
 
 EXIT_STATUS: dict[Outcome, int] = {"fits": 0, "rejected": 1, "unknown": 3}
@@ -42,6 +45,10 @@ class Suggestion(Struct, frozen=True, kw_only=True):
     required_bytes: int
     tight: bool
     summary: str
+    # The whole changed command, when the job is a command.
+    command: tuple[str, ...] | None = None
+    # The same change in the keys of the job's own training files: file -> key -> value.
+    files: dict[str, dict[str, Any]] | None = None
 
 
 class JudgedDevice(Struct, frozen=True, kw_only=True):

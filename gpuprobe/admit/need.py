@@ -25,7 +25,7 @@ def declared_footprint(job: Job) -> Footprint:
         method="declared",
         framework=job.framework,
         breakdown={"declared": job.memory},
-        pool=Pool(fraction=share, of="total", insists=job.framework == "vllm") if share else None,
+        pool=Pool(fraction=share, of="total") if share else None,
         largest_allocation_bytes=job.largest_allocation,
         assumptions=given,
     )

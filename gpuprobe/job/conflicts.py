@@ -19,8 +19,8 @@ _POOLED_FRAMEWORKS = ("tensorflow", "jax", "vllm")
 
 def conflicts(job: Job) -> Iterator[tuple[str, str]]:
     """Each key at fault, with its problem."""
-    if job.memory is None and job.model is None:
-        yield "memory", "the job needs `memory` (as in `memory: 12GiB`) or `model`"
+    if job.memory is None and job.model is None and job.command is None:
+        yield "memory", "the job needs `memory` (as in `memory: 12GiB`), `model` or `command`"
     if job.memory and job.largest_allocation and job.largest_allocation > job.memory:
         yield "largest_allocation", f"is more than the job's whole memory, {format_size(job.memory)}"
     if job.memory_fraction and job.framework not in (None, *_POOLED_FRAMEWORKS):

@@ -200,6 +200,7 @@ KEYS: dict[str, Key] = {
         values.positive(values.fraction),
         {"description": "The share of the card that TensorFlow, JAX or vLLM takes at start.", **_FRACTION},
     ),
+    "kv_cache_dtype": _text("The type of a serving engine's cache, as the engine names it."),
     "runtime": _choice("Whose limits apply.", Runtime, rocm="hip"),
     "kernels": Key(
         values.each(_KERNEL.parse), {"description": "Launches to check.", "type": "array", "items": _KERNEL.json_schema}

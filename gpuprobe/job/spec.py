@@ -11,8 +11,8 @@ from gpuprobe.kernel import Kernel
 from gpuprobe.snapshot import Runtime
 
 Framework = Literal[
-    "transformers", "litgpt", "pytorch", "tensorflow", "jax", "vllm",
-    "caffe", "hipcaffe", "darknet", "mxnet", "onnxruntime"
+    "transformers", "litgpt", "pytorch", "tensorflow", "jax", "vllm", "sglang", "llama.cpp",
+    "caffe", "hipcaffe", "darknet", "darknet-original", "mxnet", "onnxruntime"
 ]  # fmt: skip
 Task = Literal["train", "infer"]
 Precision = Literal[
@@ -27,7 +27,22 @@ Loss = Literal["full", "chunked", "fused", "none"]
 Sharding = Literal["ddp", "zero1", "zero2", "zero3", "fsdp"]
 Offload = Literal["optimizer", "parameters"]
 Allocator = Literal["default", "expandable"]
-Library = Literal["torch", "cuda", "transformers", "bitsandbytes", "tensorflow", "miopen"]
+Library = Literal[
+    "torch",
+    "cuda",
+    "transformers",
+    "bitsandbytes",
+    "tensorflow",
+    "miopen",
+    "peft",
+    "trl",
+    "deepspeed",
+    "vllm",
+    "sglang",
+    "llama.cpp",
+]
+# The frameworks that only serve.
+ENGINES: tuple[Framework, ...] = ("vllm", "sglang", "llama.cpp")
 
 
 class Place(Struct, frozen=True):
@@ -84,6 +99,7 @@ class Job(Struct, frozen=True, kw_only=True):
     pipeline_parallel: int | None = None
     allocator: Allocator | None = None
     memory_fraction: float | None = None
+    kv_cache_dtype: str | None = None
     runtime: Runtime | None = None
     kernels: tuple[Kernel, ...] = ()
     headroom: Headroom | None = None
@@ -96,6 +112,17 @@ class Job(Struct, frozen=True, kw_only=True):
     places: dict[str, Place] = {}
     assumptions: tuple[str, ...] = ()
     unmodelled: tuple[str, ...] = ()
+    # The unmodelled settings that can only add to the need.
+    only_adds: frozenset[str] = frozenset()
+    warnings: tuple[str, ...] = ()
+    # For a dry run.
+    allow_network: bool = False
+    sandbox: bool = True
+
+    @property
+    def is_command(self) -> bool:
+        """Whether the command is all that describes the job, and so is what gets sized."""
+        return self.command is not None and self.memory is None and self.model is None
 
     @property
     def world_size(self) -> int:
@@ -103,7 +130,7 @@ class Job(Struct, frozen=True, kw_only=True):
 
     @property
     def trains(self) -> bool:
-        return self.task != "infer" and self.framework != "vllm"
+        return self.task != "infer" and self.framework not in ENGINES
 
     def error(self, key: str, problem: str) -> InputError:
         """An error that points at where `key` was written, or at the job file when it was not."""

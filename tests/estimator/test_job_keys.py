@@ -177,7 +177,7 @@ def test_a_sliding_window_caps_the_cache(tmp_path):
 
 def test_vllm_takes_a_share_that_must_hold_the_cache(llama):
     footprint = llama(framework="vllm", precision="bf16", batch_size=10, seq_len=1000, new_tokens=1)
-    assert (footprint.pool.fraction, footprint.pool.of, footprint.pool.insists) == (0.9, "total", True)
+    assert (footprint.pool.fraction, footprint.pool.of) == (0.9, "total")
     assert footprint.breakdown["KV cache"] == 10 * 1008 * KV_BYTES_A_TOKEN
     assert llama(framework="vllm", memory_fraction=0.5).pool.fraction == 0.5
 

@@ -265,7 +265,7 @@ def _pool(job: Job, a: Architecture, work: runs.Work, resolver: Resolver) -> Poo
     if (tokens := work.length + work.new_tokens) * work.batch < a.longest:
         without = f"without that, it will not start unless its cache holds {a.longest} tokens"
         resolver.assumptions.append(f"vLLM is given --max-model-len {tokens}; {without}")
-    return Pool(fraction=job.memory_fraction or _VLLM_FRACTION, of="total", insists=True)
+    return Pool(fraction=job.memory_fraction or _VLLM_FRACTION, of="total")
 
 
 def _layer_table(stages: list[Stage], itemsize: int) -> tuple[Layer, ...]:
