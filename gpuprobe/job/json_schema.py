@@ -13,7 +13,7 @@ def job_schema() -> Json:
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "gpuprobe job",
         **object_schema("A job for gpuprobe preflight, estimate and run.", keys),
-        "anyOf": [{"required": [key]} for key in ("memory", "model", "from")],
+        "anyOf": [{"required": [key]} for key in ("memory", "model", "from", "command")],
     }
 
 

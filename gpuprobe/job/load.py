@@ -12,6 +12,7 @@ from msgspec.structs import asdict, replace
 from gpuprobe.errors import InputError
 from gpuprobe.job.conflicts import TRAINING_KEYS, conflicts
 from gpuprobe.job.document import LARGEST_DOCUMENT, Document, parse_document, read_document
+from gpuprobe.job.model_argument import model_named
 from gpuprobe.job.schema import KEYS
 from gpuprobe.job.spec import Job, Lora, Place
 from gpuprobe.job.values import match_name, shown
@@ -19,6 +20,8 @@ from gpuprobe.text import decode, fold
 from gpuprobe.units import format_size
 
 OVERRIDE = "--set"
+# Stands for the file, in errors, of a job that has none.
+COMMAND_LINE = "command line"
 _BY_FOLDED_NAME = {fold(key): key for key in KEYS}
 _FOR_EDITORS = "$schema"
 _OPEN_FILES = ("model", "from", "inputs", "step", "python")
@@ -37,8 +40,19 @@ class _Entry(NamedTuple):
         return self.document.place(self.written)
 
 
-def load_job(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Job:
-    return job_from_document(read_document(path), overrides)
+def load_job(path: str | os.PathLike[str], overrides: Sequence[str] = (), command: Sequence[str] = ()) -> Job:
+    """The job in a job file or a training config, or the job of a model that is named in the file's place.
+
+    `overrides` are KEY=VALUE texts. `command`, when given, replaces the job's own.
+    """
+    model = model_named(os.fspath(path), has_settings=bool(overrides or command))
+    document = read_document(path) if model is None else Document(COMMAND_LINE, {"model": model}, {})
+    return job_from_document(document, overrides, command)
+
+
+def job_from_command(words: Sequence[str], overrides: Sequence[str] = ()) -> Job:
+    """The job of a command that comes with no job file. Its paths are relative to the current folder."""
+    return job_from_document(Document(COMMAND_LINE, {"command": list(words)}, {}), overrides)
 
 
 def job_from_mapping(mapping: Mapping[str, Any], overrides: Sequence[str] = ()) -> Job:
@@ -58,22 +72,28 @@ def declared_job(data: bytes) -> Job:
     for key in _OPEN_FILES:
         if key in entries:
             raise job.error(key, "the daemon takes declared figures only; send `memory`, or use `preflight --server`")
+    if job.memory is None:
+        raise job.error("memory", "the daemon takes declared figures only, and sizes no command; send `memory`")
     if any(kernel.source for kernel in job.kernels):
         raise job.error("kernels", "the daemon builds no kernel; leave out `source`")
     return _checked(_with_runtime(job))
 
 
-def job_from_document(document: Document, overrides: Sequence[str] = ()) -> Job:
+def job_from_document(document: Document, overrides: Sequence[str] = (), command: Sequence[str] = ()) -> Job:
     foreign = [document] if _is_foreign(document) else []
     entries = {} if foreign else _entries(document)
     for override in overrides:
         _apply_override(entries, override)
+    if command:
+        entries["command"] = _Entry(Document(COMMAND_LINE, None, {}), "command", list(command))
     own = _parse(entries)
     places = {key: entry.place for key, entry in entries.items()}
     job = _job(own, places, document.file)
     foreign += [read_document(_existing(job, "from", name)) for name in own.pop("from", ())]
     if foreign:
         job = _with_settings_from(foreign, own, job)
+        if job.memory is None and job.model is None:
+            raise job.error("model", "none of the job's files names a model; the job needs `memory` or `model`")
     return _checked(_with_runtime(_with_environment(_with_paths(job))))
 
 
@@ -139,6 +159,8 @@ def _parse(entries: dict[str, _Entry]) -> dict[str, Any]:
 
 def _job(settings: dict[str, Any], places: dict[str, Place], file: str) -> Job:
     keys = {key: value for key, value in settings.items() if key != "from"}
+    if file == COMMAND_LINE:
+        return Job(**keys, folder=os.getcwd(), places=places)
     return Job(**keys, file=file, folder=os.path.dirname(os.path.abspath(file)), places=places)
 
 
