@@ -1,0 +1,93 @@
+"""The serving engines. To add one, write a module or package that meets `Engine`, and register it here."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+from msgspec import Struct
+
+from gpuprobe.job.spec import Framework, Job
+
+if TYPE_CHECKING:
+    from gpuprobe.estimator.serving.invocation import Invocation
+    from gpuprobe.footprint import Footprint
+    from gpuprobe.snapshot import Device
+
+
+class Engine(Protocol):
+    """What an engine's module defines. `invocation` is None for a job that gives a model and keys, and no command."""
+
+    def read_command(self, job: Job, invocation: Invocation | None) -> Job:
+        """The job with `gpus`, `nodes`, `batch_size` and `seq_len` as the command gives them. Reads no model."""
+
+    def footprint(
+        self,
+        job: Job,
+        invocation: Invocation | None,
+        *,
+        device: Device,
+        layers: bool,
+        progress: Callable[[str], None] | None,
+    ) -> Footprint:
+        """The footprint on `device`, with `on_device` set."""
+
+    def adjustable(self, job: Job, invocation: Invocation | None, footprint: Footprint) -> frozenset[str]:
+        """The job keys that `with_settings` can change."""
+
+    def with_settings(self, job: Job, invocation: Invocation | None, settings: dict[str, Any]) -> Job:
+        """The job with those keys changed, in its command too."""
+
+    def alternatives(
+        self, job: Job, invocation: Invocation | None, footprint: Footprint, device: Device
+    ) -> Iterator[tuple[Job, str]]:
+        """Other changed jobs worth suggesting, each with a summary."""
+
+
+class Registration(Struct, frozen=True, kw_only=True):
+    """How to recognise an engine without importing it."""
+
+    framework: Framework
+    module: str
+    # The words that start it. The first is a program's base name, or a module that `python -m` runs.
+    programs: tuple[tuple[str, ...], ...]
+    # Its official container images, without a tag -> the words that the image's entry point puts first.
+    images: dict[str, tuple[str, ...]] = {}
+    # Endings of the model files that only this engine reads.
+    model_suffixes: tuple[str, ...] = ()
+
+    def load(self) -> Engine:
+        return cast(Engine, importlib.import_module(f"{__package__}.{self.module}"))
+
+    def program_in(self, words: Sequence[str]) -> tuple[str, ...] | None:
+        """Which of `programs` the words start with."""
+        return next((program for program in self.programs if tuple(words[: len(program)]) == program), None)
+
+
+ENGINES = (
+    Registration(
+        framework="vllm",
+        module="vllm",
+        programs=(
+            ("vllm", "serve"),
+            ("vllm.entrypoints.cli.main", "serve"),
+            ("vllm.entrypoints.openai.api_server",),
+            ("vllm.entrypoints.api_server",),
+        ),
+        images={"vllm/vllm-openai": ("vllm", "serve"), "vllm/vllm-openai-rocm": ("vllm", "serve"), "rocm/vllm": ()},
+    ),
+    Registration(
+        framework="sglang",
+        module="sglang",
+        programs=(("sglang.launch_server",), ("sglang", "serve")),
+        images={"lmsysorg/sglang": ()},
+    ),
+    Registration(
+        framework="llama.cpp",
+        module="llama_cpp.engine",
+        programs=(("llama-server",), ("llama-cli",), ("llama-completion",), ("ollama", "run")),
+        images={"ghcr.io/ggml-org/llama.cpp": ("llama-server",), "ghcr.io/ggerganov/llama.cpp": ("llama-server",)},
+        model_suffixes=(".gguf",),
+    ),
+)
