@@ -1,0 +1,1 @@
+"""Sizes a command by a dry run of its script."""
