@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from typing import Any
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from gpuprobe.admit.decide import Policy, decide
+from gpuprobe.admit.decide import decide
 from gpuprobe.admit.kernels import build_all
 from gpuprobe.admit.need import estimate_on
-from gpuprobe.admit.sizing import Progress, footprint_of
+from gpuprobe.admit.placement import Policy, Question, likely_device
+from gpuprobe.admit.sizing import Progress, footprint_of, resolved, with_gpus_used
 from gpuprobe.errors import CannotTellError, InputError
-from gpuprobe.footprint import Estimate, Footprint
+from gpuprobe.footprint import GENERIC_CARD, Estimate, Footprint
 from gpuprobe.job.load import job_from_mapping, load_job
 from gpuprobe.job.spec import Job
 from gpuprobe.launch.learning import corrector
 from gpuprobe.leases.records import with_leases
 from gpuprobe.probe.access import Access
 from gpuprobe.probe.host import DEFAULT_TIMEOUT, HostProbe, probe_host
-from gpuprobe.snapshot import Device, Snapshot
+from gpuprobe.snapshot import Device, HostMemory, Snapshot
 from gpuprobe.units import parse_size
 from gpuprobe.verdict import Reason, Verdict
+
+if TYPE_CHECKING:
+    from gpuprobe.capacity import CapacityPlan
 
 JobLike = str | os.PathLike[str] | Mapping[str, Any] | Job
 
@@ -32,23 +37,42 @@ _FLEET_TIMEOUT = 30.0
 
 
 def devices(*, backends: Sequence[str] | None = None, timeout: float = DEFAULT_TIMEOUT) -> Snapshot:
-    """This host's devices now, with their leases, and each backend's state."""
+    """This host's devices now, with their leases, and each backend's state.
+
+    Args:
+        backends: Probe only these backends.
+        timeout: Seconds to wait for a driver.
+    """
     return with_leases(probe_host(backends, timeout))
 
 
 def estimate(
-    job: JobLike, *, gpu: str | None = None, layers: bool = False, progress: Progress | None = None
+    job: JobLike,
+    *,
+    gpu: str | None = None,
+    layers: bool = False,
+    allow_network: bool = False,
+    sandbox: bool = True,
+    progress: Progress | None = None,
 ) -> Estimate:
-    """What a job (a file's path, or a mapping of its keys) needs on `gpu`, or on a generic CUDA card.
+    """What a job needs. Raises InputError for a bad job, and CannotTellError for one that cannot be sized.
 
-    Raises InputError for a bad job, and CannotTellError for a model that cannot be sized.
+    Args:
+        job: A job file, a model, or a mapping of job keys, such as `{"command": ["python", "train.py"]}`.
+        gpu: A card's name, or its usable memory. The default is a generic CUDA card.
+        layers: Add the table of layers.
+        allow_network: Let a dry run reach the network.
+        sandbox: False lets a dry run go ahead where the kernel cannot isolate it.
+        progress: Called with a line of text about slow work.
     """
-    from gpuprobe.admit.catalogue import cards_holding, generic_device, what_if
+    from gpuprobe.admit.catalogue import cards_holding, what_if
 
-    job = _as_job(job)
-    device = what_if(gpu).devices[0] if gpu is not None else generic_device()
-    footprint = footprint_of(job, layers=layers, progress=progress)
-    return replace(_estimate_on(job, footprint, device), cards=cards_holding(job, footprint))
+    job = _as_job(job, allow_network, sandbox)
+    device = what_if(gpu).devices[0] if gpu is not None else GENERIC_CARD
+    footprint = footprint_of(job, card=lambda: device, layers=layers, progress=progress)
+    figures = _estimate_on(job, footprint, device)
+    warnings = (*job.warnings, *footprint.on(device).warnings)
+    return replace(figures, cards=cards_holding(job, footprint), assumptions=(*figures.assumptions, *warnings))
 
 
 def preflight(
@@ -56,12 +80,15 @@ def preflight(
     *,
     gpu: str | None = None,
     free: int | str | None = None,
+    host_memory: int | str | None = None,
     snapshot: Snapshot | str | os.PathLike[str] | None = None,
     server: str | None = None,
     prometheus: str | None = None,
     choose_any: bool = False,
     strict: bool = False,
     layers: bool = False,
+    allow_network: bool = False,
+    sandbox: bool = True,
     backends: Sequence[str] | None = None,
     timeout: float | None = None,
     access: Access | None = None,
@@ -71,36 +98,95 @@ def preflight(
     """Whether a job fits this host now, or the one other source of devices that is named.
 
     The verdict is true only when the job fits. Raises InputError for a bad job; any other failure is `unknown`.
-    A `probe` that is already open stands in for `backends` and `timeout`.
+
+    Args:
+        job: A job file, a model, or a mapping of job keys, such as `{"command": ["python", "train.py"]}`.
+        gpu: Judge a what-if card, given by its name or its usable memory.
+        free: The free memory of each what-if card, in bytes or as text such as `"12GiB"`.
+        host_memory: The what-if host's RAM.
+        snapshot: Judge this snapshot, or the file that holds one.
+        server: Judge the host of the daemon at this URL.
+        prometheus: Judge every host that the Prometheus at this URL scrapes.
+        choose_any: Choose among all visible devices, instead of judging the first ones.
+        strict: Reject a tight fit.
+        layers: Add the table of layers.
+        allow_network: Let a dry run reach the network.
+        sandbox: False lets a dry run go ahead where the kernel cannot isolate it.
+        backends: Probe only these backends.
+        timeout: Seconds to wait for a driver or a server.
+        access: An `Access` with the credentials and certificates for a URL.
+        progress: Called with a line of text about slow work.
+        probe: A probe that is already open, in place of `backends` and `timeout`.
     """
-    job = _as_job(job)
+    job = _as_job(job, allow_network, sandbox)
     sources = {"--gpu": gpu, "--snapshot": snapshot, "--server": server, "--prometheus": prometheus}
     if len(named := [name for name, source in sources.items() if source is not None]) > 1:
         raise InputError(f"{' and '.join(named)} each name the devices to judge; give one")
-    if free is not None and gpu is None:
-        raise InputError("describes a what-if card, so it needs --gpu", key="--free")
+    for key, value in (("--free", free), ("--host-memory", host_memory)):
+        if value is not None and gpu is None:
+            raise InputError("describes a what-if card, so it needs --gpu", key=key)
     timeout = timeout or (_FLEET_TIMEOUT if prometheus else DEFAULT_TIMEOUT)
-    stored = _stored_host(job, gpu, free, snapshot)
+    stored = _stored_host(gpu, _size(free, "--free"), _size(host_memory, "--host-memory"), snapshot)
     # The caller's visible-device variables say nothing of a made-up card, or of a fleet.
-    environ = {} if gpu or prometheus else os.environ
+    environ = {} if gpu or prometheus else _environment_of(job)
     policy = Policy(choose_any=choose_any or prometheus is not None, strict=strict, environ=environ)
 
-    notes: list[str] = []
+    notes: dict[str, None] = {}
 
-    def read_hosts() -> Sequence[Snapshot]:
+    def read_hosts(job: Job) -> Sequence[Snapshot]:
+        if stored and gpu is not None:
+            from gpuprobe.admit.catalogue import host_of
+
+            return [host_of(stored.devices[0], job.gpus or 1, stored.host_memory)]
         if stored:
             return [stored]
         if server is None and prometheus is None:
             return [_this_host(job, backends, timeout, probe)]
-        return _remote_hosts(job, server, prometheus, replace(access or Access(), timeout=timeout), notes.append)
+        return _remote_hosts(job, server, prometheus, replace(access or Access(), timeout=timeout), notes.setdefault)
 
     verdict = _judge(job, read_hosts, policy, layers=layers, timeout=timeout, progress=progress)
     return replace(verdict, warnings=(*verdict.warnings, *notes))
 
 
+def plan(
+    job: JobLike,
+    *,
+    gpu: str | Sequence[str] = (),
+    host_memory: int | str | None = None,
+    strict: bool = False,
+    allow_network: bool = False,
+    sandbox: bool = True,
+    backends: Sequence[str] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    progress: Progress | None = None,
+) -> CapacityPlan:
+    """For each kind of card: the fewest GPUs, the largest batch, the longest sequence, and a server's requests.
+
+    Raises InputError for a bad job, and CannotTellError for one that cannot be sized.
+
+    Args:
+        job: A job file, a model, or a mapping of job keys, such as `{"command": ["python", "train.py"]}`.
+        gpu: One or more cards. The default is this host's, or else a short list of common ones.
+        host_memory: The RAM of each host, in bytes or as text such as `"256GiB"`.
+        strict: Count a tight fit as no fit.
+        allow_network: Let a dry run reach the network.
+        sandbox: False lets a dry run go ahead where the kernel cannot isolate it.
+        backends: Probe only these backends.
+        timeout: Seconds to wait for a driver.
+        progress: Called with a line of text about slow work.
+    """
+    from gpuprobe.admit.planning import plan_job
+
+    job, names = _as_job(job, allow_network, sandbox), [gpu] if isinstance(gpu, str) else gpu
+    size = _size(host_memory, "--host-memory")
+    host = None if names else _this_host(job, backends, timeout, None)
+    ram = None if size is None else HostMemory(available_bytes=size)
+    return plan_job(job, names, host, ram, Policy(choose_any=True, strict=strict, environ=os.environ), progress)
+
+
 def _judge(
     job: Job,
-    read_hosts: Callable[[], Sequence[Snapshot]],
+    read_hosts: Callable[[Job], Sequence[Snapshot]],
     policy: Policy,
     *,
     layers: bool,
@@ -108,31 +194,46 @@ def _judge(
     progress: Progress | None,
 ) -> Verdict:
     try:
-        footprint = footprint_of(job, layers=layers, progress=progress)
+        footprint = footprint_of(job, card=partial(_card, job, read_hosts, policy), layers=layers, progress=progress)
     except CannotTellError as error:
         return Verdict(verdict="unknown", reasons=(Reason("unmodelled", str(error)),))
+    job = with_gpus_used(job, footprint)
     try:
-        hosts = read_hosts()  # After the estimate, which may be slow, so that the readings are fresh.
+        hosts = read_hosts(job)  # After the estimate, which may be slow, so that the readings are fresh.
     except CannotTellError as error:
         verdict = Verdict(verdict="unknown", reasons=(Reason("no_device", str(error)),))
     else:
-        built = build_all(job, hosts[0], timeout) if hosts else {}
-        verdict = decide(job, footprint, hosts, policy, correct=corrector(job), built=built)
+        question = Question(job, footprint, policy, corrector(job), build_all(job, hosts[0], timeout) if hosts else {})
+        verdict = decide(job, footprint, hosts, policy, correct=question.correct, built=question.built)
         if verdict.verdict == "rejected":
             from gpuprobe.admit.advice import advise
 
-            verdict = advise(job, footprint, verdict, hosts, policy, built=built, progress=progress)
+            verdict = advise(question, verdict, hosts, progress)
     if verdict.estimate is None:
-        from gpuprobe.admit.catalogue import generic_device
-
-        verdict = replace(verdict, estimate=_estimate_on(job, footprint, generic_device()))
+        verdict = replace(verdict, estimate=_estimate_on(job, footprint, GENERIC_CARD))
     return verdict
 
 
-def _as_job(job: JobLike) -> Job:
-    if isinstance(job, Job):
-        return job
-    return job_from_mapping(job) if isinstance(job, Mapping) else load_job(job)
+def _card(job: Job, read_hosts: Callable[[Job], Sequence[Snapshot]], policy: Policy) -> Device:
+    with suppress(CannotTellError):  # The second reading reports it.
+        return likely_device(job, read_hosts(job), policy)
+    return GENERIC_CARD
+
+
+def _as_job(job: JobLike, allow_network: bool, sandbox: bool) -> Job:
+    if not isinstance(job, Job):
+        job = job_from_mapping(job) if isinstance(job, Mapping) else load_job(job)
+    return resolved(replace(job, allow_network=allow_network, sandbox=sandbox))
+
+
+def _environment_of(job: Job) -> Mapping[str, str]:
+    """Ours, as the command's own prefixes change it: `CUDA_VISIBLE_DEVICES=1 python train.py` gets GPU 1."""
+    if job.command:
+        from gpuprobe.job.command import command_of
+
+        with suppress(InputError):
+            return command_of(job).environment()
+    return os.environ
 
 
 def _estimate_on(job: Job, footprint: Footprint, device: Device) -> Estimate:
@@ -141,17 +242,20 @@ def _estimate_on(job: Job, footprint: Footprint, device: Device) -> Estimate:
     return correct(figures, device) if correct else figures
 
 
+def _size(size: int | str | None, key: str) -> int | None:
+    try:
+        return parse_size(size) if isinstance(size, str) else size
+    except ValueError as error:
+        raise InputError(str(error), key=key) from None
+
+
 def _stored_host(
-    job: Job, gpu: str | None, free: int | str | None, snapshot: Snapshot | str | os.PathLike[str] | None
+    gpu: str | None, free: int | None, host_memory: int | None, snapshot: Snapshot | str | os.PathLike[str] | None
 ) -> Snapshot | None:
     if gpu is not None:
         from gpuprobe.admit.catalogue import what_if
 
-        try:
-            free_bytes = parse_size(free) if isinstance(free, str) else free
-        except ValueError as error:
-            raise InputError(str(error), key="--free") from None
-        return what_if(gpu, job.gpus or 1, free_bytes)
+        return what_if(gpu, 1, free, host_memory)
     if snapshot is None or isinstance(snapshot, Snapshot):
         return snapshot
     from gpuprobe.probe.saved import read_snapshot

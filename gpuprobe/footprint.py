@@ -11,6 +11,9 @@ from gpuprobe.snapshot import Device
 
 Phase = Literal["load", "forward", "backward", "optimizer", "evaluation", "generation"]
 
+# A current CUDA card of no particular size, for a job that is sized with no card in view.
+GENERIC_CARD = Device(uuid="what-if-0", index=0, name="generic CUDA card", vendor="nvidia", architecture="sm_89")
+
 
 class Layer(Struct, frozen=True, kw_only=True):
     name: str
@@ -76,6 +79,8 @@ class Footprint(Struct, frozen=True, kw_only=True):
     versions: dict[str, str] = {}
     # The batch that was sized, which may come from the model file and not the job.
     batch_size: int | None = None
+    # Likewise the sequence, or a server's context.
+    seq_len: int | None = None
     parameters: int | None = None
     trainable_parameters: int | None = None
     tensor_peak_bytes: int | None = None
@@ -112,6 +117,11 @@ class Footprint(Struct, frozen=True, kw_only=True):
     # An engine sizes itself to the card and to what is free on it. This gives its footprint there, context included.
     on_device: Callable[[Device], Footprint] | None = None
 
+    @property
+    def may_be_less(self) -> bool:
+        """Whether a setting that is not modelled could lower the need, so that the figures bound nothing."""
+        return not self.only_adds.issuperset(self.unmodelled)
+
     def on(self, device: Device) -> Footprint:
         return self.on_device(device) if self.on_device else self
 
@@ -132,6 +142,8 @@ class Estimate(Struct, frozen=True, kw_only=True):
     method: str
     assumptions: tuple[str, ...]
     unmodelled: tuple[str, ...] = ()
+    # With `unmodelled`: whether all of them can only add, so that the need is at least `required_bytes`.
+    lower_bound: bool = False
     layers: tuple[Layer, ...] | None = None
     peak_at: PeakAt | None = None
     phases: tuple[Phase, ...] | None = None

@@ -31,6 +31,10 @@ Code = Literal[
 EXIT_STATUS: dict[Outcome, int] = {"fits": 0, "rejected": 1, "unknown": 3}
 # These say that we cannot tell. Every other code says that the job would fail.
 DOUBTS: frozenset[Code] = frozenset({"no_device", "free_unknown", "limit_unknown", "unmodelled"})
+# These say that the job is too large.
+ABOUT_SIZE: frozenset[Code] = frozenset(
+    {"memory", "preallocation", "max_allocation", "growth", "host_memory", "kv_cache"}
+)
 
 
 class Reason(Struct, frozen=True):

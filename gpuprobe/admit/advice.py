@@ -4,72 +4,99 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
 
+from gpuprobe.admit.catalogue import host_of, idle
 from gpuprobe.admit.checks import headroom_on
-from gpuprobe.admit.decide import Policy
 from gpuprobe.admit.kernels import Built, Launch
-from gpuprobe.admit.need import UNUSED_POOL, inside_pool
-from gpuprobe.admit.remedies import Change, Settings, remedies
-from gpuprobe.admit.search import Trial, Trials
+from gpuprobe.admit.need import HISTORY, UNUSED_POOL, inside_pool
+from gpuprobe.admit.placement import Question
+from gpuprobe.admit.remedies import RECOMPUTE, Change, remedies
+from gpuprobe.admit.scale_out import GPUS_PER_HOST, fewest_gpus
+from gpuprobe.admit.search import Outcome, Search, SettingsAt, Variants
 from gpuprobe.admit.sizing import Progress, footprint_of
-from gpuprobe.footprint import Footprint, Layer
+from gpuprobe.estimator import dispatch
+from gpuprobe.footprint import Layer
+from gpuprobe.job.schema import KEYS
 from gpuprobe.job.spec import Job
-from gpuprobe.snapshot import Device, Snapshot
+from gpuprobe.snapshot import Device, Runtime, Snapshot
 from gpuprobe.units import format_size
-from gpuprobe.verdict import Reason, Suggestion, Verdict
+from gpuprobe.verdict import ABOUT_SIZE, Reason, Suggestion, Verdict
 
 _NO_CHANGE = Change({}, "")
-_ABOUT_SIZE = ("memory", "preallocation", "max_allocation")
 # A layer is named as the trouble when it holds at least this share of the parameters.
 _DOMINANT_SHARE = 0.25
+# A shorter sequence than this is no use to anyone, so it is not offered.
+_SHORTEST_SEQUENCE = 128
 
 
 def advise(
-    job: Job,
-    footprint: Footprint,
-    verdict: Verdict,
-    hosts: Sequence[Snapshot],
-    policy: Policy,
-    *,
-    built: Built | None = None,
-    progress: Progress | None = None,
+    question: Question, verdict: Verdict, hosts: Sequence[Snapshot], progress: Progress | None = None
 ) -> Verdict:
     """The verdict with its suggestions, where a change to the job could answer every reason."""
     codes = {reason.code for reason in verdict.reasons}
-    if verdict.verdict != "rejected" or not verdict.devices or codes - {*_ABOUT_SIZE, "work_group"}:
+    if verdict.verdict != "rejected" or not verdict.devices or codes - {*ABOUT_SIZE, "work_group"}:
         return verdict
-    trials = Trials(job, Trial(footprint, verdict), hosts, policy, built or {}, progress)
-    base = _legal_kernels(trials) if "work_group" in codes else _NO_CHANGE
+    if codes == {"growth"}:  # A smaller job would only fail later. The reason names the line to change.
+        return verdict
+    fullest = min(verdict.devices, key=lambda device: device.margin_bytes or 0)
+    judged = [host for host in hosts if host.host in {device.host for device in verdict.devices}]
+    host = next(host for host in judged if host.host == fullest.host)
+    device = next(device for device in host.devices if device.uuid == fullest.uuid)
+    missed = verdict.estimate.breakdown.get(HISTORY, 0) if verdict.estimate else 0
+    variants = Variants(question.job, question.footprint, progress)
+    search = Search(variants, question, device, lambda _: judged, missed_bytes=missed)
+
+    base = (
+        _legal_kernels(question.job, device, fullest.runtime, question.built) if "work_group" in codes else _NO_CHANGE
+    )
     if base is None:
         return verdict
     if codes == {"work_group"}:
-        return replace(verdict, suggestions=tuple(_suggestions(trials, [base])))
-    adviser = _Adviser(trials, base)
-    suggestions = tuple(_suggestions(trials, adviser.changes()))
+        return replace(verdict, suggestions=tuple(_suggestions(search, [base])))
+    adviser = _Adviser(search, host, verdict, base)
+    found = (*_suggestions(search, adviser.changes()), *_alternatives(search), *adviser.more_cards())
+    suggestions = tuple({repr(each.command or each.set): each for each in found}.values())
     return replace(verdict, suggestions=suggestions, reasons=_with_remark(verdict.reasons, adviser.remark_on_batch()))
 
 
-def _suggestions(trials: Trials, changes: Sequence[Change]) -> Iterator[Suggestion]:
+def _suggestions(search: Search, changes: Sequence[Change]) -> Iterator[Suggestion]:
     for change in changes:
-        trial = trials.run(change.settings, whole=True)
-        if trial and trial.verdict.fits and trial.verdict.estimate:
-            need, tight = trial.verdict.estimate.required_bytes, trial.verdict.tight
-            yield Suggestion(set=change.settings, required_bytes=need, tight=tight, summary=change.summary)
+        yield from _if_it_fits(search.run(change.settings, whole=True), change)
+
+
+def _alternatives(search: Search) -> Iterator[Suggestion]:
+    job = search.variants.job
+    for changed, summary in dispatch.alternatives(job, search.variants.footprint, search.device):
+        keys = [key for key in KEYS if key != "command" and getattr(changed, key, None) != getattr(job, key, None)]
+        settings = {key: msgspec.to_builtins(getattr(changed, key)) for key in keys}
+        yield from _if_it_fits(search.judge(changed), Change(settings, summary))
+
+
+def _if_it_fits(outcome: Outcome | None, change: Change) -> Iterator[Suggestion]:
+    if outcome and outcome.verdict.fits and outcome.verdict.estimate:
+        yield Suggestion(
+            set=change.settings,
+            required_bytes=outcome.verdict.estimate.required_bytes,
+            tight=outcome.verdict.tight,
+            summary=change.summary,
+            command=outcome.job.command if outcome.job.is_command else None,
+        )
 
 
 def _with_remark(reasons: Sequence[Reason], remark: str | None) -> tuple[Reason, ...]:
-    first = next(reason for reason in reasons if reason.code in _ABOUT_SIZE)
+    first = next(reason for reason in reasons if reason.code in ABOUT_SIZE)
     return tuple(replace(r, message=f"{r.message}; {remark}") if remark and r is first else r for r in reasons)
 
 
-def _legal_kernels(trials: Trials) -> Change | None:
+def _legal_kernels(job: Job, device: Device, runtime: Runtime, built: Built) -> Change | None:
     kernels = []
-    for kernel in trials.job.kernels:
-        launch = Launch(kernel, trials.device, trials.runtime, trials.built)
+    for kernel in job.kernels:
+        launch = Launch(kernel, device, runtime, built)
         if any(reason.code == "work_group" for reason in launch.reasons(can_build=False)):
             if (legal := launch.legal_size()) is None:
                 return None
@@ -86,37 +113,65 @@ def _has_bf16(device: Device) -> bool:
 class _Adviser:
     """Searches the changes that shrink a job. `base` is part of each."""
 
-    def __init__(self, trials: Trials, base: Change) -> None:
-        self._trials = trials
-        self._base = base
-        self._job = trials.job
-        self._footprint = trials.first.footprint
-        self._batch = self._footprint.batch_size or 1
-        self._keys: Collection[str] = ()
-        if self._footprint.method != "declared":
-            from gpuprobe.estimator.dispatch import adjustable
-
-            self._keys = adjustable(self._job, self._footprint)
+    def __init__(self, search: Search, host: Snapshot, verdict: Verdict, base: Change) -> None:
+        self._search, self._host, self._verdict, self._base = search, host, verdict, base
+        self._job, self._footprint, self._keys = search.variants.job, search.variants.footprint, search.variants.keys
+        self._batch = self._footprint.batch_size or self._job.batch_size or 1
+        # Each try of a command is another dry run, so it gets only the changes that most often help.
+        self._slow = search.variants.slow
+        self._engine = self._footprint.method == "serving"
 
     def changes(self) -> list[Change]:
+        batch = self._largest_batch(self._base)
+        if self._slow or self._engine:
+            length = None if batch and self._slow else self._longest_sequence()
+            return [change for change in (batch, length) if change]
         ladders = self._remedies()
-        singles = [self._pool_share(), self._largest_batch(self._base), *map(self._mildest_fitting, ladders)]
-        found = [change for change in singles if change]
-        if any(change.settings.keys().isdisjoint({"lora", "quantization"}) for change in found):
-            return found
-        # No single change keeps the training as it is, but several together may.
-        steps = [degrees[-1] for degrees in ladders]
-        together = [self._together(steps)]
-        if not found and together[0] and "offload" in together[0].settings:  # The host may lack the memory for it.
-            together.append(self._together([step for step in steps if "offload" not in step.settings]))
-        return [change for change in together if change and change not in found] + found
+        found = [change for change in (self._pool_share(), batch, *map(self._mildest_fitting, ladders)) if change]
+        if all(change.settings.keys() & {"lora", "quantization"} for change in found):
+            # No single change keeps the training as it is, but several together may.
+            steps = [degrees[-1] for degrees in ladders]
+            together = [self._together(steps)]
+            if not found and together[0] and "offload" in together[0].settings:  # The host may lack the RAM for it.
+                together.append(self._together([step for step in steps if "offload" not in step.settings]))
+            found = [change for change in together if change and change not in found] + found
+        return [*found, *filter(None, [self._longest_sequence()])]
+
+    def more_cards(self) -> Iterator[Suggestion]:
+        """The fewest cards of this kind that hold the job: this host's where they will do, or else idle ones."""
+        device, made_up = self._search.device, self._host.origin == "what-if"
+        if device.parent_uuid or (self._slow and (self._job.world_size == 1 or self._largest_batch(self._base))):
+            return  # The slices of a card cannot be joined, and a command with no launcher cannot be spread.
+        here, taken = sum(other.name == device.name for other in self._host.devices), self._job.world_size
+        card = device if made_up else idle(device)
+        imagined = self._search.elsewhere(lambda job: [host_of(card, job.gpus or 1, self._host.host_memory)])
+        where = (
+            "" if made_up else f"; this host cannot offer that now, and each GPU is taken to be an idle {device.name}"
+        )
+        places = [] if made_up else [(self._search, here, "")]
+        for others in self._smaller_ranks():
+            for search, per_host, remark in (*places, (imagined, max(GPUS_PER_HOST, here), where)):
+                one_host = search is not imagined
+                if layout := fewest_gpus(search, per_host, more_than=taken, one_host=one_host, others=others.settings):
+                    summary = "; ".join(filter(None, (layout.summary, others.summary))) + remark
+                    yield from _suggestions(search, [Change(layout.settings, summary)])
+                    return
+
+    def _smaller_ranks(self) -> Iterator[Change]:
+        """More cards share out a model's states, but each still holds its own batch, so that may have to shrink too."""
+        yield (change := self._base)
+        if self._job.trains and not self._slow:
+            if "gradient_checkpointing" in self._keys and not self._job.gradient_checkpointing:
+                yield (change := change | RECOMPUTE)
+            if "batch_size" in self._keys and self._batch > 1:
+                yield change | Change({"batch_size": 1}, "batch size 1 on each")
 
     def remark_on_batch(self) -> str | None:
         """Says so when even one sample at a time is too much, and names the layer whose weights are to blame."""
-        if "batch_size" not in self._keys:
+        if "batch_size" not in self._keys or self._engine or self._largest_batch(self._base):
             return None
         settings_at = self._settings_at(self._base, accumulate=False)
-        smallest = self._trials.run(settings_at(self._trials.smallest(settings_at)))
+        smallest = self._search.run(settings_at(self._search.smallest(settings_at)))
         if smallest is None or smallest.verdict.verdict != "rejected" or self._pool_share():
             return None
         if (layer := self._dominant_layer()) is None:
@@ -125,7 +180,7 @@ class _Adviser:
         return f"no batch size will help: layer {layer.name} ({layer.type}) alone has {holds}"
 
     def _dominant_layer(self) -> Layer | None:
-        if self._footprint.method == "config":  # Its layers are alike, and none stands out.
+        if self._footprint.method not in ("graph", "trace"):  # A transformer's layers are alike, and none stands out.
             return None
         layers = self._footprint.layers or footprint_of(self._job, layers=True).layers
         heaviest = max(layers, key=lambda layer: layer.parameters, default=None)
@@ -133,50 +188,65 @@ class _Adviser:
         return heaviest if heaviest and heaviest.parameters >= least else None
 
     def _remedies(self) -> list[list[Change]]:
-        device = self._trials.device
-        spare = sum(other.name == device.name for other in self._trials.host.devices) - (self._job.gpus or 1)
-        has_bf16 = _has_bf16(device) and self._footprint.framework != "mxnet"  # MXNet has it only on the CPU.
-        ladders = remedies(self._job, spare_gpus=spare, has_bf16=has_bf16)
-        usable = ([change for change in degrees if change.settings.keys() <= {*self._keys}] for degrees in ladders)
+        has_bf16 = _has_bf16(self._search.device) and self._footprint.framework != "mxnet"  # It has it only on the CPU.
+        ladders = remedies(self._job, has_bf16=has_bf16)
+        usable = ([change for change in degrees if change.settings.keys() <= self._keys] for degrees in ladders)
         return [degrees for degrees in usable if degrees]
 
     def _mildest_fitting(self, degrees: Sequence[Change]) -> Change | None:
         changes = [self._base | change for change in degrees]
-        strongest = self._trials.run(changes[-1].settings)
+        strongest = self._search.run(changes[-1].settings)
         if strongest and not strongest.verdict.fits:
             return None
-        return next((change for change in changes if self._trials.fits(change.settings)), None)
+        return next((change for change in changes if self._search.fits(change.settings)), None)
 
     def _pool_share(self) -> Change | None:
-        """The largest share of the card that leaves room for what is outside the pool."""
-        device, estimate = self._trials.device, self._trials.first.verdict.estimate
-        if not (self._footprint.pool and estimate and device.total_bytes and device.available_bytes):
+        """The largest share of the card that leaves the libraries their room, with a margin if there is one."""
+        device, estimate = self._search.device, self._verdict.estimate
+        if not (self._footprint.pool and estimate and device.runtime_total_bytes and device.available_bytes):
             return None
         outside = estimate.required_bytes - inside_pool(self._footprint) - estimate.breakdown.get(UNUSED_POOL, 0)
         room = device.available_bytes - headroom_on(self._job, device) - outside
         for spare in (estimate.likely_error_bytes, 0):
-            share = min(0.98, math.floor(100 * (room - spare) / device.total_bytes) / 100)
+            share = min(0.98, math.floor(100 * (room - spare) / device.runtime_total_bytes) / 100)
             change = self._base | Change({"memory_fraction": share}, f"take {share:.0%} of the card at start")
-            if share > 0 and self._trials.fits(change.settings):
+            if share > 0 and self._search.fits(change.settings):
                 return change
         return None
+
+    def _longest_sequence(self) -> Change | None:
+        length = self._job.seq_len or self._footprint.on(self._search.device).seq_len or 0
+        if "seq_len" not in self._keys or length <= _SHORTEST_SEQUENCE:
+            return None
+
+        def at(tokens: int) -> Change:
+            what = "a context" if self._engine else "sequences"
+            return self._base | Change({"seq_len": tokens}, f"{what} of {tokens:,} tokens, the longest that fits")
+
+        if not self._search.fits(at(_SHORTEST_SEQUENCE).settings):
+            return None
+        return at(self._search.largest(lambda tokens: at(tokens).settings, _SHORTEST_SEQUENCE, length))
 
     def _largest_batch(self, others: Change) -> Change | None:
         if "batch_size" not in self._keys:
             return None
         # Accumulation keeps the gradients through the forward pass, so a job may fit only without it.
         for accumulate in (True, False):
-            if size := self._trials.largest_fitting(self._settings_at(others, accumulate), self._batch):
-                return self._at_batch(size, others, accumulate)
+            settings_at = self._settings_at(others, accumulate)
+            least = self._search.smallest(settings_at)
+            if least < self._batch and self._search.fits(settings_at(least)):
+                return self._at_batch(others, accumulate, self._search.largest(settings_at, least, self._batch))
         return None
 
-    def _settings_at(self, others: Change, accumulate: bool) -> Callable[[int], Settings]:
-        return lambda size: self._at_batch(size, others, accumulate).settings
+    def _settings_at(self, others: Change, accumulate: bool) -> SettingsAt:
+        at_batch = partial(self._at_batch, others, accumulate)
+        return lambda size: at_batch(size).settings
 
-    def _at_batch(self, size: int, others: Change, accumulate: bool) -> Change:
+    def _at_batch(self, others: Change, accumulate: bool, size: int) -> Change:
         if size == self._batch:
             return others
-        settings, summary = {"batch_size": size}, f"batch size {size}, the largest that fits"
+        what = f"{size} requests at once, the most" if self._engine else f"batch size {size}, the largest"
+        settings, summary = {"batch_size": size}, f"{what} that fits"
         if (self._job.eval_batch_size or 0) > size:
             settings["eval_batch_size"] = size
         if accumulate and self._job.trains and "gradient_accumulation" in self._keys:
@@ -194,14 +264,14 @@ class _Adviser:
                 change |= step
             return change
 
-        def trial(chosen: Sequence[Change]) -> Trial | None:
+        def at_smallest_batch(chosen: Sequence[Change]) -> Outcome | None:
             settings_at = self._settings_at(joined(chosen), accumulate=True)
-            size = self._trials.smallest(settings_at) if "batch_size" in self._keys else self._batch
-            return self._trials.run(settings_at(size))
+            size = self._search.smallest(settings_at) if "batch_size" in self._keys else self._batch
+            return self._search.run(settings_at(size))
 
         chosen: list[Change] = []
         for step in steps:
-            if (result := trial([*chosen, step])) is not None:
+            if (result := at_smallest_batch([*chosen, step])) is not None:
                 chosen.append(step)
                 if result.verdict.fits:
                     break
@@ -209,7 +279,7 @@ class _Adviser:
             return None
         for step in chosen[-2::-1]:
             fewer = [other for other in chosen if other is not step]
-            if (result := trial(fewer)) and result.verdict.fits:
+            if (result := at_smallest_batch(fewer)) and result.verdict.fits:
                 chosen = fewer
         change = joined(chosen)
-        return change if self._trials.fits(change.settings) else self._largest_batch(change)
+        return change if self._search.fits(change.settings) else self._largest_batch(change)

@@ -11,45 +11,46 @@ from msgspec.structs import replace
 from gpuprobe.admit.cards import CARDS, Card
 from gpuprobe.admit.decide import Policy, decide
 from gpuprobe.errors import InputError
-from gpuprobe.footprint import Footprint
+from gpuprobe.footprint import GENERIC_CARD, Footprint
 from gpuprobe.job.spec import Job
 from gpuprobe.probe.limits import documented_limits
-from gpuprobe.snapshot import Device, Snapshot
+from gpuprobe.snapshot import Device, HostMemory, Snapshot
 from gpuprobe.text import did_you_mean, fold
 from gpuprobe.units import GIB, MIB, format_size, parse_size
 
-_GENERIC_NAME = "generic CUDA card"
-_GENERIC_ARCHITECTURE = "sm_89"
 # Words of a driver's name for a card that say nothing of its memory.
 _FILLER = r"nvidia|geforce|tesla|amd|radeon|instinct|generation|sxm[2-5]?(?=\b|_)|pcie|hbm\de?|oam|[rg]tx|rx"
 
 
-def what_if(name: str, count: int = 1, free: int | None = None) -> Snapshot:
+def what_if(name: str, count: int = 1, free: int | None = None, host_memory: int | None = None) -> Snapshot:
     """A host with `count` idle cards of this name or size, each with `free` bytes free."""
-    card = _named_card(name) or _generic_card(name)
-    return _host([device_of(card, index, free) for index in range(count)])
+    ram = None if host_memory is None else HostMemory(available_bytes=host_memory)
+    return host_of(device_of(_named_card(name) or _generic_card(name), free), count, ram)
 
 
-def generic_device() -> Device:
-    """A current CUDA card of no particular size."""
-    return Device(uuid="what-if-0", index=0, name=_GENERIC_NAME, vendor="nvidia", architecture=_GENERIC_ARCHITECTURE)
+def host_of(device: Device, count: int = 1, host_memory: HostMemory | None = None) -> Snapshot:
+    """A made-up host with `count` copies of a device."""
+    devices = tuple(replace(device, uuid=f"what-if-{index}", index=index, pci_bus_id=None) for index in range(count))
+    return Snapshot(host="what-if", time=time.time(), origin="what-if", devices=devices, host_memory=host_memory)
+
+
+def idle(device: Device) -> Device:
+    """The device as it would be with every job gone."""
+    free = device.runtime_total_bytes if device.free_bytes is not None else None
+    if device.free_bytes is not None and device.used_bytes is not None:
+        # What is neither free nor used is the driver's for good.
+        free = min(device.free_bytes + device.used_bytes, device.total_bytes or device.free_bytes + device.used_bytes)
+    return replace(device, free_bytes=free, used_bytes=0, leased_bytes=0, unclaimed_bytes=0, processes=())
 
 
 def cards_holding(job: Job, footprint: Footprint) -> tuple[str, ...]:
     """The catalogue cards on which, when idle, the job fits. Smallest first."""
-    names = []
-    for card in sorted(CARDS, key=lambda card: card.usable_gib):
-        host = _host([device_of(card)])
-        if decide(replace(job, gpus=1, nodes=1), footprint, [host], Policy()).fits:
-            names.append(card.name)
-    return tuple(names)
+    one_rank = replace(job, gpus=1, nodes=1)
+    cards = sorted(CARDS, key=lambda card: card.usable_gib)
+    return tuple(card.name for card in cards if decide(one_rank, footprint, [host_of(device_of(card))], Policy()).fits)
 
 
-def _host(devices: list[Device]) -> Snapshot:
-    return Snapshot(host="what-if", time=time.time(), origin="what-if", devices=tuple(devices))
-
-
-def device_of(card: Card, index: int = 0, free: int | None = None) -> Device:
+def device_of(card: Card, free: int | None = None) -> Device:
     total = round(card.usable_gib * GIB)
     # A figure copied from a report is rounded, and may come from a driver that reserves less.
     if free is not None and free > total * 1.02 + MIB:
@@ -60,8 +61,8 @@ def device_of(card: Card, index: int = 0, free: int | None = None) -> Device:
     total = max(total, free)
     vendor = "amd" if card.architecture.startswith("gfx") else "nvidia"
     return Device(
-        uuid=f"what-if-{index}",
-        index=index,
+        uuid="what-if-0",
+        index=0,
         name=card.name,
         vendor=vendor,
         architecture=card.architecture,
@@ -102,4 +103,4 @@ def _generic_card(text: str) -> Card:
         raise InputError(f"{text!r} is not in the catalogue{hint}", key="--gpu") from None
     if not size:
         raise InputError("must be more than zero", key="--gpu")
-    return Card(_GENERIC_NAME, _GENERIC_ARCHITECTURE, size / GIB)
+    return Card(GENERIC_CARD.name, GENERIC_CARD.architecture or "", size / GIB)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from gpuprobe.admit.need import UNUSED_POOL, inside_pool, pool_limit
-from gpuprobe.footprint import Estimate, Footprint
+from gpuprobe.admit.need import GROWTH, UNUSED_POOL, inside_pool, pool_limit
+from gpuprobe.footprint import Estimate, Footprint, Growth
 from gpuprobe.job.spec import Job
-from gpuprobe.snapshot import Device, Runtime
+from gpuprobe.snapshot import Device, Runtime, Snapshot
 from gpuprobe.units import format_size
 from gpuprobe.verdict import Reason
+
+# A loop of unknown length is taken to end before this many steps.
+_LONGEST_LOOP = 10**6
 
 
 def headroom_on(job: Job, device: Device) -> int:
@@ -55,20 +58,47 @@ def memory_reasons(job: Job, footprint: Footprint, estimate: Estimate, device: D
     headroom = headroom_on(job, device)
     available = device.available_bytes if device.up else None
     room = device.total_bytes if available is None else available
+    if footprint.refusals:
+        yield from (Reason(refusal.code, refusal.message) for refusal in footprint.refusals)
+        return
     if room is None:
         return
     unused = estimate.breakdown.get(UNUSED_POOL, 0)
+    steady = estimate.required_bytes - estimate.breakdown.get(GROWTH, 0)
     limit, inside = pool_limit(footprint, device), inside_pool(footprint)
-    if estimate.required_bytes - unused + headroom > room:
+    if steady - unused + headroom > room:
         plus = f" and {format_size(headroom)} of headroom" if headroom else ""
         has = "in all" if available is None else "that is free and not leased" if device.unclaimed_bytes else "free"
-        needs = f"the job needs {format_size(estimate.required_bytes - unused)}{plus}"
+        needs = f"the job needs {'at least ' * estimate.lower_bound}{format_size(steady - unused)}{plus}"
         yield Reason("memory", f"{needs}, but {device.label} has {format_size(room)} {has}")
     elif limit is not None and inside > limit:
         needs = f"the job needs {format_size(inside)} inside its pool, but {_pool(footprint)} of {device.label}"
         yield Reason("preallocation", f"{needs} is {format_size(limit)}")
-    elif estimate.required_bytes + headroom > room:
+    elif steady + headroom > room:
         yield Reason("preallocation", _crowded_pool(footprint, estimate, device, room - headroom))
+    elif footprint.growth and footprint.growth.bytes_per_step > 0:
+        yield from _growth_reasons(footprint.growth, room - headroom - steady, device)
+
+
+def _growth_reasons(growth: Growth, spare: int, device: Device) -> Iterator[Reason]:
+    failing = growth.steps_seen + spare // growth.bytes_per_step + 1
+    line = f" at {growth.file}:{growth.line}" if growth.file else ""
+    fills = f"each step keeps {format_size(growth.bytes_per_step)} for good{line}, which fills {device.label}"
+    if growth.steps is not None and failing <= growth.steps:
+        yield Reason("growth", f"{fills} at about step {failing:,} of {growth.steps:,}")
+    elif growth.steps is None and failing <= _LONGEST_LOOP:
+        yield Reason("limit_unknown", f"{fills} at about step {failing:,}, and the loop's length is unknown")
+
+
+def host_memory_reasons(estimate: Estimate, devices: Sequence[Device], snapshot: Snapshot) -> Iterator[Reason]:
+    """`devices` are those that the job would take on this host."""
+    if not estimate.host_bytes or snapshot.host_memory is None:
+        return
+    shared = estimate.required_bytes * sum(device.unified_memory for device in devices)
+    needed, memory = estimate.host_bytes + shared, snapshot.host_memory
+    if needed > memory.available_bytes:
+        needs = f"the job needs {format_size(needed)} of host RAM" + (", its GPU's share included" if shared else "")
+        yield Reason("host_memory", f"{needs}, but {memory.limited_by} has {format_size(memory.available_bytes)} left")
 
 
 def _pool(footprint: Footprint) -> str:

@@ -37,11 +37,13 @@ def decide(
     chosen = [fit for host in judged for fit in host.chosen]
 
     reasons = [*_host_reasons(job, fits, judged)] if fleet else [*judged[0].reasons]
-    reasons += (Reason("unmodelled", f"not modelled: {setting}") for setting in footprint.unmodelled)
+    fullest = min(chosen, key=lambda fit: (not fit.reasons, fit.margin or 0), default=None)
+    unmodelled = (fullest.footprint if fullest else footprint).unmodelled
+    reasons += (Reason("unmodelled", f"not modelled: {setting}") for setting in unmodelled)
     outcome = outcome_of(reasons)
-    margins = [fit.margin for fit in chosen if fit.margin is not None]
-    fullest = min(chosen, key=lambda fit: fit.margin or 0, default=None)
-    tight = [fit for fit in chosen if fit.tight]
+    known = not unmodelled or (outcome == "rejected" and fullest is not None and fullest.estimate.lower_bound)
+    margins = [fit.margin for fit in chosen if fit.margin is not None and known]
+    tight = [fit for fit in chosen if fit.tight and known]
     return Verdict(
         verdict=outcome,
         margin_bytes=min(margins) if margins and len(margins) == len(chosen) else None,
@@ -82,6 +84,12 @@ def _warnings(
     question: Question, judged: Sequence[HostFit], tight: Sequence[DeviceFit], *, fleet: bool
 ) -> Iterator[str]:
     job, origin = question.job, judged[0].snapshot.origin
+    yield from job.warnings
+    for fit in judged[0].chosen[:1]:
+        yield from fit.footprint.warnings
+        if fit.estimate.host_bytes and judged[0].snapshot.host_memory is None:
+            how = "--host-memory SIZE checks that" if origin == "what-if" else "this host does not report what it has"
+            yield f"the job also needs {format_size(fit.estimate.host_bytes)} of host RAM; {how}"
     for fit in tight[:1]:
         error = format_size(fit.estimate.likely_error_bytes)
         yield f"tight: the margin is within the estimate's likely error of {error}; --strict rejects such a fit"
@@ -101,8 +109,9 @@ def _warnings(
 
 
 def _can_take(question: Question, host: HostFit) -> bool:
-    doubted = question.footprint.unmodelled or (question.policy.choose_any and host.reasons)
-    return not doubted and len(host.usable) >= (question.job.gpus or 1)
+    doubted = any(fit.footprint.unmodelled for fit in host.usable) or (question.policy.choose_any and host.reasons)
+    short_of_ram = any(reason.code == "host_memory" for reason in host.reasons)
+    return not (doubted or short_of_ram) and len(host.usable) >= (question.job.gpus or 1)
 
 
 def _placement(host: HostFit) -> Placement:

@@ -14,6 +14,8 @@ from gpuprobe.units import GIB
 UNUSED_POOL = "rest of the pool"
 # The part by which a run that ran out of memory raised the need.
 HISTORY = "history"
+# What the loop's later steps will have kept by its end.
+GROWTH = "growth over the loop"
 _LARGEST_CARD = round(max(card.usable_gib for card in CARDS) * GIB)
 
 
@@ -37,20 +39,28 @@ def inside_pool(footprint: Footprint) -> int:
 
 def pool_limit(footprint: Footprint, device: Device) -> int | None:
     """The most that the job's tensors may take, where a fixed share of the card caps them."""
-    if footprint.pool and footprint.pool.of == "total" and device.total_bytes is not None:
-        return int(footprint.pool.fraction * device.total_bytes)
+    if footprint.pool and footprint.pool.of == "total" and device.runtime_total_bytes is not None:
+        return int(footprint.pool.fraction * device.runtime_total_bytes)
     return None
 
 
+def _projected_growth(footprint: Footprint) -> int:
+    growth = footprint.growth
+    return growth.bytes_per_step * max(0, growth.steps - growth.steps_seen) if growth and growth.steps else 0
+
+
 def estimate_on(footprint: Footprint, device: Device, runtime: Runtime) -> Estimate:
-    context = context_bytes(footprint, device, runtime)
+    footprint = footprint.on(device)
+    # An engine's footprint on a card has its context in it, since the engine's cache is what that leaves.
+    context = {} if footprint.method == "serving" else context_bytes(footprint, device, runtime)
+    growth = _projected_growth(footprint)
     inside = inside_pool(footprint)
     libraries = sum(footprint.outside_pool.values())
     reserve = {"kept out of the pool": max(0, _reserve(footprint, device) - libraries)}
     beside = sum(context.values()) + libraries + sum(reserve.values())
     least_pool = max(inside, _least_pool(footprint, device))
     breakdown = dict(footprint.breakdown)
-    for parts in ({UNUSED_POOL: least_pool - inside}, footprint.outside_pool, reserve, context):
+    for parts in ({UNUSED_POOL: least_pool - inside}, footprint.outside_pool, reserve, context, {GROWTH: growth}):
         for part, size in parts.items():
             breakdown[part] = breakdown.get(part, 0) + size
 
@@ -69,16 +79,28 @@ def estimate_on(footprint: Footprint, device: Device, runtime: Runtime) -> Estim
         trainable_parameters=footprint.trainable_parameters,
         tensor_peak_bytes=footprint.tensor_peak_bytes,
         pool_peak_bytes=None if footprint.pool_peak_bytes is None else pool_peak,
-        expected_bytes=pool_peak + beside,
-        required_bytes=least_pool + beside,
-        likely_error_bytes=round(footprint.likely_error * (inside + beside)),
+        expected_bytes=max(pool_peak, least_pool + growth) + beside,
+        required_bytes=least_pool + beside + growth,
+        likely_error_bytes=round(footprint.likely_error * (inside + beside)) + footprint.allowance_error_bytes,
         largest_allocation_bytes=footprint.largest_allocation_bytes,
         breakdown={part: size for part, size in breakdown.items() if size},
         method=footprint.method,
         assumptions=footprint.assumptions,
         unmodelled=footprint.unmodelled,
+        lower_bound=bool(footprint.unmodelled) and not footprint.may_be_less,
         layers=footprint.layers or None,
+        peak_at=footprint.peak_at,
+        phases=footprint.phases or None,
+        growth_bytes_per_step=_growth_per_step(footprint),
+        host_bytes=footprint.host_bytes,
+        serving=footprint.serving,
     )
+
+
+def _growth_per_step(footprint: Footprint) -> int | None:
+    if footprint.growth:
+        return footprint.growth.bytes_per_step
+    return 0 if footprint.method == "command" else None
 
 
 def _reserve(footprint: Footprint, device: Device) -> int:

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuprobe.admit import checks
 from gpuprobe.admit.kernels import Built, Launch
 from gpuprobe.admit.need import estimate_on
-from gpuprobe.footprint import Estimate, Footprint
+from gpuprobe.footprint import GENERIC_CARD, Estimate, Footprint
 from gpuprobe.job.spec import Job
 from gpuprobe.probe.visible import visible_devices
 from gpuprobe.snapshot import Device, Runtime, Snapshot
 from gpuprobe.units import format_size
-from gpuprobe.verdict import DOUBTS, Outcome, Reason
+from gpuprobe.verdict import ABOUT_SIZE, DOUBTS, Outcome, Reason
 
 Correct = Callable[[Estimate, Device], Estimate]
 
@@ -40,6 +41,8 @@ class Question(Struct, frozen=True):
 
 class DeviceFit(Struct, frozen=True):
     device: Device
+    # As it is on this device.
+    footprint: Footprint
     estimate: Estimate
     reasons: tuple[Reason, ...]
     margin: int | None
@@ -64,8 +67,6 @@ class HostFit(Struct, frozen=True):
 
 def outcome_of(reasons: Iterable[Reason]) -> Outcome:
     codes = {reason.code for reason in reasons}
-    if "unmodelled" in codes:  # What we left out may lower the need as well as raise it.
-        codes -= {"memory", "preallocation"}
     return "rejected" if codes - DOUBTS else "unknown" if codes else "fits"
 
 
@@ -88,6 +89,8 @@ def fit_host(question: Question, snapshot: Snapshot) -> HostFit:
     else:
         chosen = [fits[device.uuid] for device in visible.devices[:count]]
     reasons = [reason for fit in chosen for reason in fit.reasons]
+    if chosen and not chosen[0].footprint.may_be_less:
+        reasons += checks.host_memory_reasons(chosen[0].estimate, [fit.device for fit in chosen], snapshot)
     if not policy.choose_any and not visible.order_certain and 0 < len(usable) < len(ranked):
         order = f"{runtime} may number these cards in another order, and only some of them can take the job"
         reasons = [Reason("no_device", f"{order}; name the ones to use by UUID")]
@@ -104,8 +107,19 @@ def fit_host(question: Question, snapshot: Snapshot) -> HostFit:
     return HostFit(snapshot, runtime, chosen, usable, tuple(reasons), tuple(warnings))
 
 
+def unsized(job: Job, policy: Policy) -> Question:
+    """The question of a job whose size is not known yet, which tells the devices that it could get."""
+    return Question(replace(job, kernels=()), Footprint(method="declared", breakdown={}), policy, None, {})
+
+
+def likely_device(job: Job, hosts: Sequence[Snapshot], policy: Policy) -> Device:
+    """The card that the job would be judged on, before its size is known: of those that it could get, the roomiest."""
+    firsts = [fit for host in hosts for fit in fit_host(unsized(job, policy), host).chosen[:1]]
+    return min(firsts, key=lambda fit: fit.rank).device if firsts else GENERIC_CARD
+
+
 def _fit_device(question: Question, snapshot: Snapshot, device: Device, runtime: Runtime) -> DeviceFit:
-    job, footprint = question.job, question.footprint
+    job, footprint = question.job, question.footprint.on(device)
     estimate = estimate_on(footprint, device, runtime)
     if question.correct:
         estimate = question.correct(estimate, device)
@@ -117,12 +131,16 @@ def _fit_device(question: Question, snapshot: Snapshot, device: Device, runtime:
     for kernel in job.kernels:
         reasons += Launch(kernel, device, runtime, question.built).reasons(can_build=snapshot.origin != "what-if")
     margin = checks.margin_on(job, estimate, device)
+    if footprint.may_be_less:  # The figures bound nothing, so they can neither reject the job nor give a margin.
+        return DeviceFit(
+            device, footprint, estimate, tuple(r for r in reasons if r.code not in ABOUT_SIZE), margin, False
+        )
     room = checks.room_to_grow(footprint, device, margin)
     tight = not reasons and room is not None and room < estimate.likely_error_bytes
     if tight and question.policy.strict:
         error = format_size(estimate.likely_error_bytes)
         reasons.append(Reason("memory", f"the fit on {device.label} is within the estimate's likely error of {error}"))
-    return DeviceFit(device, estimate, tuple(reasons), margin, tight)
+    return DeviceFit(device, footprint, estimate, tuple(reasons), margin, tight)
 
 
 def _alike_first(usable: list[DeviceFit], count: int) -> list[DeviceFit]:

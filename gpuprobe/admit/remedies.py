@@ -24,12 +24,15 @@ class Change(NamedTuple):
         return Change(self.settings | other.settings, "; ".join(filter(None, (self.summary, other.summary))))
 
 
-def remedies(job: Job, *, spare_gpus: int, has_bf16: bool) -> Iterator[list[Change]]:
-    """Each remedy as its degrees, mildest first. `spare_gpus` is how many more the host has than the job takes."""
+RECOMPUTE = Change({"gradient_checkpointing": True}, "recompute activations in the backward pass")
+
+
+def remedies(job: Job, *, has_bf16: bool) -> Iterator[list[Change]]:
+    """Each remedy as its degrees, mildest first."""
     if job.trains and job.batch_size and (job.eval_batch_size or 0) > job.batch_size:
         yield [Change({"eval_batch_size": job.batch_size}, "evaluate at the training batch size")]
     if job.trains and not job.gradient_checkpointing:
-        yield [Change({"gradient_checkpointing": True}, "recompute activations in the backward pass")]
+        yield [RECOMPUTE]
     if job.allocator != "expandable":
         yield [Change({"allocator": "expandable"}, "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True")]
     if job.attention == "eager":
@@ -37,22 +40,19 @@ def remedies(job: Job, *, spare_gpus: int, has_bf16: bool) -> Iterator[list[Chan
     if job.trains and job.loss in (None, "full", "chunked"):
         yield [Change({"loss": "fused"}, "fuse the loss with the output layer")]
     half = "bf16" if has_bf16 else "fp16"
-    for degrees in _for_training(job, spare_gpus, half) if job.trains else _for_inference(job, spare_gpus, half):
+    for degrees in _for_training(job, half) if job.trains else _for_inference(job, half):
         if degrees:
             yield degrees
 
 
-def _for_training(job: Job, spare_gpus: int, half: str) -> Iterator[list[Change]]:
+def _for_training(job: Job, half: str) -> Iterator[list[Change]]:
     if job.world_size > 1 and job.sharding != "fsdp":
         stages = _after(job.sharding, _STAGES)
-        yield [Change(_sharded(job, stage), f"shard with ZeRO {stage[-1]}") for stage in stages]
-    if spare_gpus > 0:
-        count = (job.gpus or 1) + spare_gpus
-        yield [Change({"gpus": count} | _sharded(job, "fsdp"), f"shard over this host's {count} GPUs")]
+        yield [Change(sharded(job, stage), f"shard with ZeRO {stage[-1]}") for stage in stages]
     if job.optimizer in (None, "adam", "adamw"):
         yield [Change({"optimizer": "adamw-8bit"}, "keep the optimizer's state in 8 bits")]
     if "optimizer" not in job.offload and job.lora is None and job.optimizer != "none":
-        stage = {} if job.sharding in (*_STAGES, "fsdp") else _sharded(job, "zero2")
+        stage = {} if job.sharding in (*_STAGES, "fsdp") else sharded(job, "zero2")
         yield [Change(stage | {"offload": [*job.offload, "optimizer"]}, "keep the optimizer in host memory")]
     if job.precision != f"pure-{half}":
         autocast = [Change({"precision": f"amp-{half}"}, f"compute in {half}")] * (job.precision in _WHOLE_PRECISION)
@@ -66,7 +66,7 @@ def _for_training(job: Job, spare_gpus: int, half: str) -> Iterator[list[Change]
         yield [Change(adapters | {"quantization": "nf4-dq"}, "train adapters over a 4-bit model (QLoRA)")]
 
 
-def _sharded(job: Job, sharding: str) -> Settings:
+def sharded(job: Job, sharding: str) -> Settings:
     """Sharding libraries train on 32-bit master weights, whatever type the model was loaded in."""
     scheme, _, half = (job.precision or "").partition("-")
     if scheme in ("pure", "amp") and job.lora is None and job.sharding in (None, "ddp"):
@@ -74,15 +74,11 @@ def _sharded(job: Job, sharding: str) -> Settings:
     return {"sharding": sharding}
 
 
-def _for_inference(job: Job, spare_gpus: int, half: str) -> Iterator[list[Change]]:
-    taken = job.gpus or 1
-    counts = [count for count in (2, 4, 8) if taken < count <= taken + spare_gpus]
-    yield [Change({"gpus": n, "tensor_parallel": n}, f"split each layer over {n} GPUs") for n in counts]
+def _for_inference(job: Job, half: str) -> Iterator[list[Change]]:
     if job.precision in _WHOLE_PRECISION:
         yield [Change({"precision": half}, f"keep the weights in {half}")]
-    formats = ("fp8", "awq-int4") if job.framework == "vllm" else ("int8", "nf4")
-    if job.quantization in (None, formats[0]):
-        lighter = _after(job.quantization, formats)
+    if job.quantization in (None, "int8"):
+        lighter = _after(job.quantization, ("int8", "nf4"))
         yield [Change({"quantization": name}, f"quantize the weights to {name}") for name in lighter]
 
 

@@ -1,4 +1,4 @@
-"""Judging a changed job exactly as the job itself was judged."""
+"""Judging changed jobs exactly as the job itself is judged, and finding the largest value of a key that fits."""
 
 from __future__ import annotations
 
@@ -8,104 +8,148 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuprobe.admit.checks import room_to_grow
-from gpuprobe.admit.decide import Policy, decide
-from gpuprobe.admit.kernels import Built
+from gpuprobe.admit.decide import decide
 from gpuprobe.admit.need import HISTORY
+from gpuprobe.admit.placement import Policy, Question
 from gpuprobe.admit.remedies import Settings
 from gpuprobe.admit.sizing import Progress, footprint_of
 from gpuprobe.errors import GpuprobeError
+from gpuprobe.estimator import dispatch
 from gpuprobe.footprint import Estimate, Footprint
 from gpuprobe.job.conflicts import conflicts
-from gpuprobe.job.schema import KEYS
 from gpuprobe.job.spec import Job
 from gpuprobe.snapshot import Device, Snapshot
 from gpuprobe.verdict import Verdict
 
-# Need is close to linear in the batch, so a few interpolations find the edge. Halving is the fallback.
-_MOST_INTERPOLATIONS = 6
+SettingsAt = Callable[[int], Settings]
+
+# Need is close to linear in the batch and the sequence, so a few interpolations find the edge. Halving is the fallback.
+_MOST_INTERPOLATIONS = 8
+# With no upper bound yet, a guess may be this many times the largest value that fits.
+_LONGEST_STRIDE = 64
 
 
-class Trial(NamedTuple):
+class Outcome(NamedTuple):
+    job: Job
     footprint: Footprint
     verdict: Verdict
 
 
-class Trials:
-    def __init__(
-        self, job: Job, first: Trial, hosts: Sequence[Snapshot], policy: Policy, built: Built, progress: Progress | None
-    ) -> None:
-        self.job = job
-        self.first = first
-        named = {device.host for device in first.verdict.devices}
-        self.hosts = [host for host in hosts if host.host in named]
-        fullest = min(first.verdict.devices, key=lambda device: device.margin_bytes or 0)
-        self.runtime = fullest.runtime
-        self.host = next(host for host in self.hosts if host.host == fullest.host)
-        self.device = next(device for device in self.host.devices if device.uuid == fullest.uuid)
-        self.built = built
-        self._policy = policy
-        self._progress = progress
-        self._done: dict[str, Trial | None] = {}
+class Variants:
+    """A job's changed forms and their footprints, each sized once however many cards it is judged on."""
 
-    def run(self, settings: Settings, *, whole: bool = False) -> Trial | None:
-        """None when the settings cannot be applied to this job. Only a `whole` trial can tell a tight fit."""
-        whole = whole or self._policy.strict
+    def __init__(self, job: Job, footprint: Footprint, progress: Progress | None) -> None:
+        self.job, self.footprint, self._progress = job, footprint, progress
+        self.keys = dispatch.adjustable(job, footprint) if footprint.method != "declared" else frozenset[str]()
+        self._sized: dict[tuple[str, bool, str], Footprint] = {}
+
+    @property
+    def slow(self) -> bool:
+        """Whether each change costs another run of the job's own command."""
+        return self.footprint.method == "command"
+
+    def changed(self, settings: Settings) -> Job | None:
+        """None when the settings cannot be applied to this job."""
+        try:
+            job = dispatch.with_settings(self.job, settings) if settings else self.job
+        except (GpuprobeError, ValueError):
+            return None
+        return None if settings and any(conflicts(job)) else job
+
+    def sized(self, job: Job, device: Device, *, whole: bool) -> Footprint:
+        """Raises GpuprobeError."""
+        if not self.slow and replace(job, kernels=self.job.kernels) == self.job:  # A dry run depends on its card.
+            return self.footprint
+        key = repr(job), whole or self.slow, device.name * self.slow
+        if key not in self._sized:
+            self._sized[key] = footprint_of(job, card=lambda: device, progress=self._progress, need_only=not key[1])
+        return self._sized[key]
+
+
+class Search:
+    """Judges a job's variants on the hosts that `hosts_for` gives for each. `device` stands for their cards."""
+
+    def __init__(
+        self,
+        variants: Variants,
+        question: Question,
+        device: Device,
+        hosts_for: Callable[[Job], Sequence[Snapshot]],
+        *,
+        missed_bytes: int = 0,
+    ) -> None:
+        self.variants, self.question, self.device = variants, question, device
+        self._hosts_for = hosts_for
+        # What a real run showed the estimate to miss. It is missing from a changed job's too.
+        self._missed = missed_bytes
+        self._done: dict[str, Outcome | None] = {}
+
+    def elsewhere(self, hosts_for: Callable[[Job], Sequence[Snapshot]]) -> Search:
+        """The same search on made-up hosts, where the caller's choice of devices does not apply."""
+        question = replace(self.question, policy=Policy(strict=self.question.policy.strict))
+        return Search(self.variants, question, self.device, hosts_for, missed_bytes=self._missed)
+
+    def run(self, settings: Settings, *, whole: bool = False) -> Outcome | None:
+        """None when the settings cannot be applied to this job. Only a `whole` outcome can tell a tight fit."""
+        whole = whole or self.question.policy.strict
         key = repr((sorted(settings.items()), whole))
         if key not in self._done:
-            try:
-                self._done[key] = self._judge(settings, whole)
-            except GpuprobeError:
-                self._done[key] = None
+            job = self.variants.changed(settings)
+            self._done[key] = None if job is None else self.judge(job, whole=whole)
         return self._done[key]
 
-    def fits(self, settings: Settings) -> bool:
-        trial = self.run(settings)
-        return trial is not None and trial.verdict.fits
-
-    def smallest(self, settings_at: Callable[[int], Settings]) -> int:
-        """The smallest batch that can be sized: batch normalization may refuse to train on one sample."""
-        return 2 if self.first.footprint.method == "trace" and self.run(settings_at(1)) is None else 1
-
-    def largest_fitting(self, settings_at: Callable[[int], Settings], too_large: int) -> int | None:
-        """The count below `too_large` that fits while the next does not."""
-        low, high, steps = self.smallest(settings_at), too_large, 0
-        if high <= low or not self.fits(settings_at(low)):
+    def judge(self, job: Job, *, whole: bool = True) -> Outcome | None:
+        """None when the job cannot be sized."""
+        try:
+            footprint = self.variants.sized(job, self.device, whole=whole)
+        except GpuprobeError:
             return None
-        while high - low > 1:
-            room, lack = self._room(settings_at(low)), self._room(settings_at(high))
-            if room is not None and lack is not None and room >= 0 > lack and steps < _MOST_INTERPOLATIONS:
-                guess = max(low + 1, low + (high - low) * room // (room - lack))
+        resized = dict(zip(self.question.job.kernels, job.kernels, strict=True))
+        built = {(uuid, resized[kernel]): build for (uuid, kernel), build in self.question.built.items()}
+        hosts, policy = self._hosts_for(job), self.question.policy
+        return Outcome(job, footprint, decide(job, footprint, hosts, policy, correct=self._with_history, built=built))
+
+    def fits(self, settings: Settings) -> bool:
+        outcome = self.run(settings)
+        return outcome is not None and outcome.verdict.fits
+
+    def smallest(self, settings_at: SettingsAt) -> int:
+        """The smallest value that can be sized. Batch normalization may refuse one sample, and a loss one token."""
+        return 2 if self.run(settings_at(1)) is None else 1
+
+    def largest(self, settings_at: SettingsAt, low: int, high: int | None = None) -> int:
+        """The value that fits while the next does not. `low` fits, and `high`, if given, does not."""
+        before, steps = None, 0
+        while high is None or high - low > 1:
+            # The line through the two bounds, or with no upper one, through the last two values that fit.
+            other = high or before
+            edge = self._edge(settings_at, low, other) if other and steps < _MOST_INTERPOLATIONS else None
+            if high is None:
+                guess = min(max(low + 1, edge), low * _LONGEST_STRIDE) if edge is not None else 2 * low
             else:
-                guess = (low + high) // 2
-            low, high = (guess, high) if self.fits(settings_at(guess)) else (low, guess)
+                guess = min(max(low + 1, edge), high - 1) if edge is not None else (low + high) // 2
+            before, low, high = (low, guess, high) if self.fits(settings_at(guess)) else (before, low, guess)
             steps += 1
         return low
 
-    def _room(self, settings: Settings) -> int | None:
-        if (trial := self.run(settings)) is None:
+    def _edge(self, settings_at: SettingsAt, low: int, other: int) -> int | None:
+        """Where the room would run out, if it fell in a straight line."""
+        room, other_room = self._room(settings_at(low)), self._room(settings_at(other))
+        if room is None or other_room is None or (room - other_room) * (other - low) <= 0:
             return None
-        return room_to_grow(trial.footprint, self.device, trial.verdict.margin_bytes)
+        return low + (other - low) * room // (room - other_room) if other < low or other_room < 0 else None
 
-    def _judge(self, settings: Settings, whole: bool) -> Trial | None:
-        if not settings:
-            return self.first
-        job = replace(self.job, **{key: KEYS[key].parse(value) for key, value in settings.items()})
-        if any(conflicts(job)):
+    def _room(self, settings: Settings) -> int | None:
+        outcome = self.run(settings)
+        if outcome is None or outcome.footprint.on_device:  # An engine takes the same share whatever its settings.
             return None
-        footprint = (
-            self.first.footprint
-            if settings.keys() == {"kernels"}
-            else footprint_of(job, progress=self._progress, need_only=not whole)
-        )
-        resized = dict(zip(self.job.kernels, job.kernels, strict=True))
-        built = {(uuid, resized[kernel]): build for (uuid, kernel), build in self.built.items()}
-        return Trial(
-            footprint, decide(job, footprint, self.hosts, self._policy, correct=self._with_history, built=built)
-        )
+        room = room_to_grow(outcome.footprint, self.device, outcome.verdict.margin_bytes)
+        if room is not None and self.question.policy.strict and outcome.verdict.estimate:
+            return room - outcome.verdict.estimate.likely_error_bytes
+        return room
 
     def _with_history(self, estimate: Estimate, device: Device) -> Estimate:
-        """What a real run showed the estimate to miss is missing from the changed job's too."""
-        first = self.first.verdict.estimate
-        if first is None or not (missed := first.breakdown.get(HISTORY)):
+        if not self._missed:
             return estimate
-        return replace(estimate, required_bytes=estimate.required_bytes + missed)
+        required, breakdown = estimate.required_bytes + self._missed, estimate.breakdown | {HISTORY: self._missed}
+        return replace(estimate, required_bytes=required, breakdown=breakdown)

@@ -9,22 +9,54 @@ from msgspec.structs import replace
 from gpuprobe.admit.need import declared_footprint
 from gpuprobe.footprint import Footprint
 from gpuprobe.job.spec import Job
+from gpuprobe.snapshot import Device
 
 Progress = Callable[[str], None]
 
 
+def resolved(job: Job) -> Job:
+    """The job with what its command line decides, such as its GPU count, and with warnings where the two disagree."""
+    if job.command and not job.is_command:
+        from gpuprobe.job.command import contradictions
+
+        job = replace(job, warnings=tuple(dict.fromkeys((*job.warnings, *contradictions(job)))))
+    if job.memory is not None:
+        return job
+    from gpuprobe.estimator.dispatch import read_command
+
+    return read_command(job)
+
+
 def footprint_of(
-    job: Job, *, layers: bool = False, progress: Progress | None = None, need_only: bool = False
+    job: Job,
+    *,
+    card: Callable[[], Device] | None = None,
+    layers: bool = False,
+    progress: Progress | None = None,
+    need_only: bool = False,
 ) -> Footprint:
-    """With `need_only`, figures that no verdict depends on may be left unknown, to save time."""
+    """`card` gives the judged card. With `need_only`, figures that no verdict depends on may be left unknown."""
     if job.memory is not None:
         return declared_footprint(job)
     from gpuprobe.estimator.dispatch import estimate_footprint
 
-    footprint = estimate_footprint(job, layers=layers, progress=progress, need_only=need_only)
+    return _with_notes_of(
+        job, estimate_footprint(job, card=card, layers=layers, progress=progress, need_only=need_only)
+    )
+
+
+def _with_notes_of(job: Job, footprint: Footprint) -> Footprint:
+    on_device = footprint.on_device
     return replace(
         footprint,
         largest_allocation_bytes=job.largest_allocation or footprint.largest_allocation_bytes,
         assumptions=tuple(dict.fromkeys(job.assumptions + footprint.assumptions)),
         unmodelled=tuple(dict.fromkeys(job.unmodelled + footprint.unmodelled)),
+        only_adds=job.only_adds | footprint.only_adds,
+        on_device=(lambda device: _with_notes_of(job, on_device(device))) if on_device else None,
     )
+
+
+def with_gpus_used(job: Job, footprint: Footprint) -> Job:
+    """The job with the GPU count that its dry run showed, as when it spawns its own ranks."""
+    return replace(job, gpus=footprint.gpus) if footprint.gpus else job

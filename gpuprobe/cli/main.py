@@ -14,7 +14,7 @@ from gpuprobe.cli.output import print_json, warn
 from gpuprobe.errors import GpuprobeError, InputError
 from gpuprobe.text import did_you_mean
 
-COMMANDS = ("preflight", "estimate", "run", "history", "explain", "devices", "serve", "doctor")
+COMMANDS = ("preflight", "estimate", "plan", "run", "history", "explain", "devices", "serve", "doctor")
 NOT_LAUNCHED = 125
 
 
@@ -40,7 +40,7 @@ def group() -> None:
 
     \b
     Example:
-      gpuprobe preflight job.yaml && python train.py
+      gpuprobe preflight -- python train.py --batch-size 64
     """
 
 

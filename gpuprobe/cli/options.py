@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from gpuprobe.snapshot import BACKENDS
 from gpuprobe.text import did_you_mean, fold
 from gpuprobe.units import parse_duration, parse_size
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg]
@@ -53,25 +54,25 @@ def _job_keys(ctx: click.Context, param: click.Parameter, typed: str) -> list[st
     return [f"{key}=" for key in KEYS if key.startswith(typed)]
 
 
-def has_separator() -> bool:
-    """Whether `--` was typed. click drops it, and a second job file must not pass for a command."""
-    return "--" in sys.argv
+def gpu_option(*, multiple: bool = False) -> Callable[[_F], _F]:
+    text = "A what-if card: a catalogue name, or its usable memory." + " May be repeated." * multiple
+    return click.option("--gpu", metavar="NAME|SIZE", multiple=multiple, shell_complete=_card_names, help=text)
+
+
+def dry_run_options(callback: _F) -> _F:
+    network = click.option("--allow-network", is_flag=True, help="Let a dry run reach the network.")
+    unisolated = "Let a dry run go ahead where the kernel cannot isolate it."
+    return network(click.option("--no-sandbox", "sandbox", flag_value=False, default=True, help=unisolated)(callback))
 
 
 SIZE = Parsed("size", parse_size)
 DURATION = Parsed("duration", _parse_positive_duration)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-job_argument = click.argument("job_file", metavar="JOB", type=click.Path(readable=False))
 set_option = click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", shell_complete=_job_keys, help="Override a job key."
 )
-gpu_option = click.option(
-    "--gpu",
-    metavar="NAME|SIZE",
-    shell_complete=_card_names,
-    help="A what-if card: a catalogue name, or its usable memory.",
-)
+host_memory_option = click.option("--host-memory", type=SIZE, help="The RAM of a what-if host.")
 layers_option = click.option("--layers", is_flag=True, help="Add a table of the layers.")
 strict_option = click.option("--strict", is_flag=True, help="Reject a fit that is within the estimate's likely error.")
 backends_option = click.option(

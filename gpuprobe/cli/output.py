@@ -91,3 +91,15 @@ def bar(share: float, length: int = 20) -> str:
     full, empty = "█░" if (sys.stdout.encoding or "").lower().startswith("utf") else "#."
     filled = round(min(max(share, 0), 1) * length)
     return full * filled + empty * (length - filled)
+
+
+def sections(*parts: tuple[str, Iterable[str]]) -> str:
+    bodies = ((title, "\n".join(lines)) for title, lines in parts)
+    return "\n\n".join(f"{click.style(title, bold=True)}\n{body}" if title else body for title, body in bodies if body)
+
+
+def bullets(texts: Iterable[str]) -> Iterator[str]:
+    for text in texts:
+        first, *more = text.split("\n")
+        yield wrap(first, "  - ")
+        yield from (f"    {printable(line)}" for line in more)

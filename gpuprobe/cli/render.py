@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 import click
 import msgspec
 
-from gpuprobe.cli.output import bar, table, wrap
+from gpuprobe.cli.output import bar, bullets, sections, table, wrap
 from gpuprobe.footprint import Estimate, Layer
 from gpuprobe.job.spec import Job
 from gpuprobe.snapshot import Process
@@ -21,61 +22,58 @@ _COLOURS = {"fits": "green", "rejected": "red", "unknown": "yellow"}
 _ORIGINS = {"what-if": "a what-if card, not a real one", "replay": "a saved snapshot, not a fresh reading"}
 _MOST_LISTED = 8
 _LONGEST_NAME = 30
+_LONGEST_COMMAND = 48
 
 
 def verdict_text(verdict: Verdict, job: Job) -> str:
     estimate = verdict.estimate
-    return _sections(
+    return sections(
         ("", _headline(verdict, job)),
         ("", _need_against_free(verdict)),
-        ("Why", _bullets(reason.message for reason in verdict.reasons)),
-        ("Warnings", _bullets(verdict.warnings)),
-        ("Where the memory goes", _breakdown(estimate) if estimate else ()),
+        ("Why", bullets(reason.message for reason in verdict.reasons)),
+        ("Warnings", bullets(verdict.warnings)),
+        *(_details(estimate) if estimate else ()),
         ("Who holds the rest", () if verdict.fits else _holders(verdict.devices)),
         ("What would fit", (line for suggestion in verdict.suggestions for line in _suggestion(suggestion))),
         *_where_to_run(verdict),
-        ("Assumed", _bullets(estimate.assumptions if estimate else ())),
+        ("Assumed", bullets(estimate.assumptions if estimate else ())),
         ("Layers", _layers(estimate.layers or () if estimate else ())),
     )
 
 
 def estimate_text(estimate: Estimate, job: Job, gpu: str | None) -> str:
-    needs = f"{_name(job)} needs {format_size(estimate.required_bytes)} a GPU on {gpu or 'a generic CUDA card'}"
+    needs = f"{title_of(job)} {_needs(estimate, ' a GPU')} on {gpu or 'a generic CUDA card'}"
     error = f", give or take {format_size(estimate.likely_error_bytes)}" if estimate.likely_error_bytes else ""
     holds = "none in the catalogue" if not estimate.cards else ", ".join(n.replace(" ", "·") for n in estimate.cards)
-    return _sections(
-        ("", [wrap(needs + error)]),
-        ("Not modelled, so the figures may be wrong", _bullets(estimate.unmodelled)),
-        ("", _figures(estimate)),
-        ("Where the memory goes", _breakdown(estimate)),
+    return sections(
+        ("", [wrap(needs if estimate.unmodelled else needs + error)]),
+        ("Not modelled", bullets(estimate.unmodelled)),
+        ("", () if estimate.unmodelled else _figures(estimate)),
+        *_details(estimate),
         # A stand-in for the space keeps each name on one line.
         ("Cards that would hold it", () if estimate.unmodelled else [wrap(holds, "  ").replace("·", " ")]),
-        ("Assumed", _bullets(estimate.assumptions)),
+        ("Assumed", bullets(estimate.assumptions)),
         ("Layers", _layers(estimate.layers or ())),
     )
 
 
-def _sections(*sections: tuple[str, Iterable[str]]) -> str:
-    bodies = ((title, "\n".join(lines)) for title, lines in sections)
-    return "\n\n".join(f"{click.style(title, bold=True)}\n{body}" if title else body for title, body in bodies if body)
+def title_of(job: Job) -> str:
+    if job.name or job.file or not job.command:
+        return job.name or os.path.basename(job.file or job.model or "the job")
+    return _clipped(shlex.join(job.command), _LONGEST_COMMAND)
 
 
-def _bullets(texts: Iterable[str]) -> Iterator[str]:
-    for text in texts:
-        first, *more = text.split("\n")
-        yield wrap(first, "  - ")
-        yield from (f"    {printable(line)}" for line in more)
-
-
-def _name(job: Job) -> str:
-    return job.name or os.path.basename(job.file or "the job")
+def _needs(estimate: Estimate, each: str) -> str:
+    if estimate.unmodelled and not estimate.lower_bound:
+        return "cannot be sized"
+    return f"needs {'at least ' * estimate.lower_bound}{format_size(estimate.required_bytes)}{each}"
 
 
 def _headline(verdict: Verdict, job: Job) -> Iterator[str]:
     word = verdict.verdict.upper() + (" (tight)" if verdict.fits and verdict.tight else "")
-    text = _name(job)
+    text = title_of(job)
     if verdict.estimate:
-        text += f" needs {format_size(verdict.estimate.required_bytes)}{' a GPU' if job.world_size > 1 else ''}"
+        text += f" {_needs(verdict.estimate, ' a GPU' * (len(verdict.devices) > 1 or job.world_size > 1))}"
     if (margin := verdict.margin_bytes) is not None and (verdict.fits or margin < 0):
         text += f", with {format_size(margin)} to spare" if margin >= 0 else f", {format_size(-margin)} too much"
     yield wrap(text, f"{word}  ").replace(word, click.style(word, fg=_COLOURS[verdict.verdict], bold=True), 1)
@@ -85,7 +83,7 @@ def _headline(verdict: Verdict, job: Job) -> Iterator[str]:
 
 def _need_against_free(verdict: Verdict) -> Iterator[str]:
     devices = sorted(verdict.devices, key=lambda device: device.margin_bytes or 0)
-    if not devices:
+    if not devices or (verdict.estimate and verdict.estimate.unmodelled and not verdict.estimate.lower_bound):
         return
     need = devices[0].required_bytes
     scale = max(1, need, *(device.available_bytes or 0 for device in devices))
@@ -113,6 +111,36 @@ def _figures(estimate: Estimate) -> Iterator[str]:
     yield table(rows, "<><", "  ")
 
 
+def _details(estimate: Estimate) -> Iterator[tuple[str, Iterable[str]]]:
+    if estimate.unmodelled and not estimate.lower_bound:
+        return
+    yield "Where the memory goes", [*_breakdown(estimate), *_peak(estimate)]
+    if serving := estimate.serving:
+        at_once = serving.max_concurrency
+        figures = {
+            "cache": None if serving.kv_cache_tokens is None else f"{serving.kv_cache_tokens:,} tokens",
+            "full-length requests at once": None if at_once is None else f"{at_once:,.2f}".removesuffix(".00"),
+            "longest context": None if serving.max_context is None else f"{serving.max_context:,} tokens",
+        }
+        if rows := [(name, figure) for name, figure in figures.items() if figure]:
+            yield f"What {printable(serving.engine)} can serve", [table(rows, "<>", "  ")]
+
+
+def _peak(estimate: Estimate) -> Iterator[str]:
+    if at := estimate.peak_at:
+        line = f", at {_short_path(at.file)}:{at.line}" if at.file else ""
+        seen = f" Phases seen: {', '.join(estimate.phases)}." if estimate.phases else ""
+        yield wrap(f"The peak is in the {at.phase} phase{line}.{seen}", "  ")
+    if estimate.host_bytes:
+        yield wrap(f"Each host also needs {format_size(estimate.host_bytes)} of RAM.", "  ")
+
+
+def _short_path(path: str) -> str:
+    with suppress(OSError):
+        return path.removeprefix(os.getcwd() + os.sep)
+    return path
+
+
 def _breakdown(estimate: Estimate) -> Iterator[str]:
     if estimate.breakdown.keys() != {"declared"} and estimate.required_bytes:
         parts = sorted(estimate.breakdown.items(), key=lambda part: -part[1])
@@ -137,18 +165,30 @@ def _holders(devices: Sequence[JudgedDevice]) -> Iterator[str]:
 
 
 def _process(process: Process) -> str:
-    tenants = {"pid": process.pid, "user": process.user, "Slurm job": process.slurm_job, "pod": process.pod}
-    return f"{process.name or 'a process'} ({', '.join(f'{kind} {who}' for kind, who in tenants.items() if who)})"
+    owners = {"pid": process.pid, "user": process.user, "Slurm job": process.slurm_job, "pod": process.pod}
+    return f"{process.name or 'a process'} ({', '.join(f'{kind} {who}' for kind, who in owners.items() if who)})"
 
 
 def _suggestion(suggestion: Suggestion) -> Iterator[str]:
     tight = ", a tight fit (--strict leaves a margin)" if suggestion.tight else ""
     yield wrap(f"{suggestion.summary}: needs {format_size(suggestion.required_bytes)}{tight}", "  - ")
-    for key, value in suggestion.set.items():
-        written = (
-            value if isinstance(value, str) else msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
-        )
-        yield click.style(printable(f"      {key}: {written}"), fg="cyan")
+    yield from (click.style(printable(f"      {line}"), fg="cyan") for line in _what_to_change(suggestion))
+
+
+def _what_to_change(suggestion: Suggestion) -> Iterator[str]:
+    if suggestion.command:
+        yield shlex.join(suggestion.command)
+    elif suggestion.files:
+        for file, keys in suggestion.files.items():
+            yield f"# in {_short_path(file)}"
+            yield from (f"# remove {key}" if value is None else _setting(key, value) for key, value in keys.items())
+    else:
+        yield from (_setting(key, value) for key, value in suggestion.set.items())
+
+
+def _setting(key: str, value: object) -> str:
+    written = value if isinstance(value, str) else msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+    return f"{key}: {written}"
 
 
 def _where_to_run(verdict: Verdict) -> Iterator[tuple[str, Iterable[str]]]:

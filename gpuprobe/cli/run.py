@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import signal
 import sys
 import time
@@ -15,19 +14,19 @@ import click
 from msgspec.structs import replace
 
 from gpuprobe.admit.kernels import build_all
-from gpuprobe.admit.placement import Policy, Question
-from gpuprobe.admit.sizing import footprint_of
+from gpuprobe.admit.placement import Policy, Question, likely_device
+from gpuprobe.admit.sizing import footprint_of, resolved, with_gpus_used
 from gpuprobe.cli import options, run_text
-from gpuprobe.errors import InputError
-from gpuprobe.job.load import load_job
+from gpuprobe.cli.job_command import JobCommand, read_job
 from gpuprobe.job.spec import Job
 from gpuprobe.launch.admission import Attempt, admit
 from gpuprobe.launch.learning import corrector
 from gpuprobe.launch.run import Launch
 from gpuprobe.launch.signals import die_like, shell_status
+from gpuprobe.launch.startable import check_startable
 from gpuprobe.leases.queue import Place
 from gpuprobe.probe.host import HostProbe
-from gpuprobe.snapshot import Snapshot
+from gpuprobe.snapshot import Device, Snapshot
 from gpuprobe.units import parse_duration
 
 NOT_LAUNCHED = 125
@@ -35,26 +34,7 @@ _FOREVER = "forever"
 _PATIENCE = options.Parsed("duration", lambda text: float("inf") if text == _FOREVER else parse_duration(text))
 
 
-class _RunCommand(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Only what follows `--` is the command, so that none of its flags can be taken for one of ours."""
-        cut = args.index("--") if "--" in args else len(args)
-        ctx.obj = tuple(args[cut + 1 :])
-        if extra := super().parse_args(ctx, args[:cut]):
-            raise click.UsageError(f"expected one job file, but {extra[0]!r} follows it; a command goes after --")
-        return []
-
-    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
-
-
-@click.command(
-    "run",
-    cls=_RunCommand,
-    context_settings={"allow_extra_args": True},
-    short_help="Lease a job's memory, launch it, and measure it.",
-)
-@options.job_argument
+@click.command("run", cls=JobCommand, short_help="Lease a job's memory, launch it, and measure it.")
 @click.option(
     "--wait",
     type=_PATIENCE,
@@ -67,17 +47,19 @@ class _RunCommand(click.Command):
 @options.strict_option
 @click.option("--log", type=click.Path(readable=False), metavar="FILE", help="The job's own log, read if it fails.")
 @click.option("--direct", is_flag=True, help="Give the job our terminal or pipes, and do not read them.")
+@options.dry_run_options
 @options.backends_option
 @options.timeout_option
-@click.pass_obj
 def command(
-    launched: tuple[str, ...],
-    job_file: str,
+    job_file: str | None,
+    words: tuple[str, ...],
     wait: float | None,
     overrides: tuple[str, ...],
     strict: bool,
     log: str | None,
     direct: bool,
+    allow_network: bool,
+    sandbox: bool,
     backends: tuple[str, ...] | None,
     timeout: float,
 ) -> int:
@@ -88,18 +70,21 @@ def command(
 
     \b
     Examples:
-      gpuprobe run job.yaml -- python train.py
+      gpuprobe run -- torchrun --nproc-per-node 8 train.py
       gpuprobe run job.yaml --wait 30m --log train.log -- ./train.sh
     """
     place = Place()
     _occupy_standard_streams()
-    job = _with_command(load_job(job_file, overrides), launched)
+    job = replace(read_job(job_file, words, overrides), allow_network=allow_network, sandbox=sandbox)
+    check_startable(job)  # Found out now, and not after an hour in the queue.
+    job = resolved(job)
+    policy = Policy(choose_any=True, strict=strict, environ=os.environ)
     with HostProbe(backends, timeout) as probe:
         read_host = partial(probe.snapshot, job.runtime)
         with run_text.live_line() as progress:
-            footprint = footprint_of(job, progress=progress)
+            footprint = footprint_of(job, card=partial(_card, job, read_host, policy), progress=progress)
+        job = with_gpus_used(job, footprint)
         built = build_all(job, read_host(), timeout) if job.kernels else {}
-        policy = Policy(choose_any=True, strict=strict, environ=os.environ)
         question = Question(job, footprint, policy, corrector(job), built)
         attempt = _admit(question, read_host, place, wait)
         if not attempt.verdict.fits:
@@ -123,16 +108,8 @@ def _occupy_standard_streams() -> None:
     sys.stderr = sys.stderr or open(2, "w")  # noqa: SIM115
 
 
-def _with_command(job: Job, launched: tuple[str, ...]) -> Job:
-    words = launched or job.command
-    if not words:
-        raise InputError("there is nothing to run; add `-- COMMAND...`, or give the job a `command`", file=job.file)
-    # Found out now, and not after an hour in the queue.
-    if shutil.which(words[0]) is None:
-        problem = "is not executable" if os.sep in words[0] and os.path.exists(words[0]) else "was not found"
-        hint = "; the command runs with no shell, so give its words apart" if " " in words[0] else ""
-        raise InputError(f"the command {words[0]!r} {problem}{hint}")
-    return replace(job, command=words)
+def _card(job: Job, read_host: Callable[[], Snapshot], policy: Policy) -> Device:
+    return likely_device(job, [read_host()], policy)
 
 
 def _admit(question: Question, read_host: Callable[[], Snapshot], place: Place, wait: float | None) -> Attempt:

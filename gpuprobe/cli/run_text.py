@@ -110,8 +110,8 @@ def refusal(question: Question, attempt: Attempt, patience: float | None) -> Non
     job, verdict = question.job, attempt.verdict
     if not attempt.only_the_queue:
         if verdict.verdict == "rejected":
-            hosts = [attempt.snapshot]
-            verdict = advise(job, question.footprint, verdict, hosts, question.policy, built=question.built)
+            with live_line() as progress:
+                verdict = advise(question, verdict, [attempt.snapshot], progress)
         _write(verdict_text(verdict, job) + "\n")
     if question.footprint.unmodelled:
         why = "its need is unknown; declare it with --set memory=SIZE"

@@ -1,19 +1,68 @@
-"""Which estimator a job's model goes to. Each is imported only when it is asked."""
+"""Which way of sizing a job goes to. Each is imported only when it is asked."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from typing import Any, Protocol
+
+from msgspec.structs import replace
 
 from gpuprobe.estimator.graph import formats
-from gpuprobe.footprint import Footprint
-from gpuprobe.job.spec import Job
+from gpuprobe.footprint import GENERIC_CARD, Footprint
+from gpuprobe.job.schema import KEYS
+from gpuprobe.job.spec import ENGINES, Job
+from gpuprobe.snapshot import Device
+
+Progress = Callable[[str], None]
+
+
+class _CommandSizer(Protocol):
+    """A module that sizes a job from its command line: the serving estimator, or the dry run."""
+
+    def read_command(self, job: Job) -> Job: ...
+
+    def footprint(
+        self, job: Job, *, device: Device, layers: bool, progress: Progress | None, need_only: bool
+    ) -> Footprint: ...
+
+    def adjustable(self, job: Job, footprint: Footprint) -> frozenset[str]: ...
+
+    def with_settings(self, job: Job, settings: dict[str, Any]) -> Job: ...
+
+    def alternatives(self, job: Job, footprint: Footprint, device: Device) -> Iterator[tuple[Job, str]]: ...
+
+
+def _command_sizer(job: Job) -> _CommandSizer | None:
+    if job.memory is not None or not (job.is_command or job.framework in ENGINES or ".gguf" in (job.model or "")):
+        return None
+    if import_module("gpuprobe.estimator.serving.claims").claims(job):
+        return import_module("gpuprobe.estimator.serving.footprint")
+    return import_module("gpuprobe.estimator.trace.command.footprint") if job.is_command else None
+
+
+def read_command(job: Job) -> Job:
+    """The job with the keys that its command line decides, such as its GPU count."""
+    sizer = _command_sizer(job)
+    return sizer.read_command(job) if sizer else job
 
 
 def estimate_footprint(
-    job: Job, *, layers: bool = False, progress: Callable[[str], None] | None = None, need_only: bool = False
+    job: Job,
+    *,
+    card: Callable[[], Device] | None = None,
+    layers: bool = False,
+    progress: Progress | None = None,
+    need_only: bool = False,
 ) -> Footprint:
-    """With `need_only`, the pool's peak may be left unknown, which is several times quicker."""
+    """`card` gives the judged card, and is called only for a job that behaves differently from card to card.
+
+    With `need_only`, the pool's peak may be left unknown, which is several times quicker.
+    """
+    if sizer := _command_sizer(job):
+        device = card() if card else GENERIC_CARD
+        return sizer.footprint(job, device=device, layers=layers, progress=progress, need_only=need_only)
     assert job.model is not None
     path = os.path.abspath(os.path.join(job.folder, os.path.expanduser(job.model)))
     if formats.claims(path):
@@ -29,7 +78,9 @@ def estimate_footprint(
 
 
 def adjustable(job: Job, footprint: Footprint) -> frozenset[str]:
-    """The job keys that take effect for this model, and so are worth trying as advice."""
+    """The job keys that take effect for this job, and so are worth trying as advice."""
+    if sizer := _command_sizer(job):
+        return sizer.adjustable(job, footprint)
     if footprint.method == "config":
         from gpuprobe.estimator.config.footprint import adjustable_keys
 
@@ -39,3 +90,16 @@ def adjustable(job: Job, footprint: Footprint) -> frozenset[str]:
 
         return traced.adjustable(job, footprint)
     return formats.adjustable(job, footprint) if footprint.method == "graph" else frozenset()
+
+
+def with_settings(job: Job, settings: dict[str, Any]) -> Job:
+    """The job with these keys changed, in its command too. Raises ValueError for a value that the key cannot take."""
+    if sizer := _command_sizer(job):
+        return sizer.with_settings(job, settings)
+    return replace(job, **{key: KEYS[key].parse(value) for key, value in settings.items()})
+
+
+def alternatives(job: Job, footprint: Footprint, device: Device) -> Iterator[tuple[Job, str]]:
+    """Changed jobs that no job key expresses, such as an engine's own flags, each with a summary."""
+    sizer = _command_sizer(job)
+    return sizer.alternatives(job, footprint, device) if sizer else iter(())

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuprobe.admit.catalogue import idle
 from gpuprobe.admit.decide import decide
 from gpuprobe.admit.placement import Question, fit_host
 from gpuprobe.errors import GpuprobeError
@@ -19,7 +20,7 @@ from gpuprobe.leases.file_lock import taking_turns
 from gpuprobe.leases.folder import HeldFile, lease_folder, make_lease_folder, remove_abandoned_drafts
 from gpuprobe.leases.queue import Place
 from gpuprobe.leases.records import Holding, Terms, remove_ended_leases, take_lease, with_leases
-from gpuprobe.snapshot import Device, Snapshot
+from gpuprobe.snapshot import Snapshot
 from gpuprobe.verdict import Verdict
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -63,10 +64,10 @@ def admit(
                 if patience and retries and any(backend.state == "down" for backend in attempt.snapshot.backends):
                     retries -= 1
                     continue
-                idle = _idle(attempt.snapshot)
-                if not (at_best := _decide(question, idle)).fits:
+                emptied = _idle(attempt.snapshot)
+                if not (at_best := _decide(question, emptied)).fits:
                     return attempt._replace(hopeless=at_best.verdict == "rejected")
-                claim = _claim(question, idle)
+                claim = _claim(question, emptied)
             if (left := deadline - time.monotonic()) <= 0:
                 return attempt
             place.hold(claim)
@@ -152,19 +153,11 @@ def _unusable(error: OSError) -> GpuprobeError:
 
 def _idle(snapshot: Snapshot) -> Snapshot:
     """The host as it would be with every job gone."""
-    return replace(snapshot, devices=tuple(map(_emptied, snapshot.devices)), leases=())
+    return replace(snapshot, devices=tuple(map(idle, snapshot.devices)), leases=(), host_memory=None)
 
 
-def _emptied(device: Device) -> Device:
-    free = device.total_bytes if device.free_bytes is not None else None
-    if device.free_bytes is not None and device.used_bytes is not None:
-        # What is neither free nor used is the driver's for good.
-        free = min(device.free_bytes + device.used_bytes, free or device.free_bytes + device.used_bytes)
-    return replace(device, free_bytes=free, used_bytes=0, leased_bytes=0, unclaimed_bytes=0, processes=())
-
-
-def _claim(question: Question, idle: Snapshot) -> Terms:
+def _claim(question: Question, emptied: Snapshot) -> Terms:
     """What later jobs must leave us, on every device that could hold the job."""
-    usable = fit_host(question, idle).usable
+    usable = fit_host(question, emptied).usable
     sizes = {fit.device.uuid: (fit.device.free_bytes or 0) - (fit.margin or 0) for fit in usable}
     return Terms(version=1, sizes=sizes)

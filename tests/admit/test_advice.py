@@ -39,7 +39,7 @@ def test_suggestions_fit_and_the_next_batch_does_not(settings, gpu, strict):
         applied = gpuprobe.preflight(changed, gpu=gpu, strict=strict)
         assert applied.fits
         assert (applied.estimate.required_bytes, applied.tight) == (suggestion.required_bytes, suggestion.tight)
-        if "batch_size" in suggestion.set:
+        if "the largest that fits" in suggestion.summary:
             assert not gpuprobe.preflight(changed | {"batch_size": changed["batch_size"] + 1}, gpu=gpu, strict=strict)
 
 
@@ -55,12 +55,37 @@ def test_when_the_weights_are_the_trouble_no_batch_is_offered_alone():
     verdict = gpuprobe.preflight(FULL, gpu="RTX 4090")
     assert "no batch size will help" in verdict.reasons[0].message
     assert verdict.suggestions
-    assert [{"lora", "offload"} & each.set.keys() for each in verdict.suggestions] == [{"offload"}, {"lora"}]
+    levers = [{"lora", "offload", "gpus"} & each.set.keys() for each in verdict.suggestions]
+    assert levers == [{"offload"}, {"lora"}, {"gpus"}]
 
 
 def test_idle_cards_on_the_host_are_offered():
     verdict = judge(FULL | {"batch_size": 1}, *(card(index, 79) for index in range(8)))
-    assert {"gpus": 8, "sharding": "fsdp"} in [suggestion.set for suggestion in verdict.suggestions]
+    more = verdict.suggestions[-1]
+    assert more.set.keys() == {"gpus", "sharding"}
+    assert "cannot offer" not in more.summary
+    job = FULL | {"batch_size": 1, "sharding": "fsdp"}
+    assert judge(job | more.set, *(card(index, 79) for index in range(8))).fits
+    assert not judge(job | {"gpus": more.set["gpus"] - 1}, *(card(index, 79) for index in range(8))).fits
+
+
+def test_a_model_too_large_for_the_host_is_told_how_many_cards_it_takes():
+    large = FULL | {"model_args": {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}}
+    (more,) = [each for each in judge(large, card(0, 79), card(1, 79)).suggestions if "gpus" in each.set]
+    assert (more.set["gpus"], more.set["sharding"]) == (8, "fsdp")
+    assert more.set["nodes"] > 1
+    assert "this host cannot offer that now" in more.summary
+    assert gpuprobe.preflight(large | more.set, gpu="A100-80GB").fits
+    assert not gpuprobe.preflight(large | more.set | {"nodes": more.set["nodes"] - 1}, gpu="A100-80GB").fits
+
+
+def test_the_longest_sequence_that_fits_is_offered():
+    job = SMALL | {"batch_size": 1, "seq_len": 60000}
+    (length,) = [
+        each.set["seq_len"] for each in gpuprobe.preflight(job, gpu="A100-40GB").suggestions if "seq_len" in each.set
+    ]
+    assert gpuprobe.preflight(job | {"seq_len": length}, gpu="A100-40GB").fits
+    assert not gpuprobe.preflight(job | {"seq_len": length + 1}, gpu="A100-40GB").fits
 
 
 @pytest.mark.parametrize("gpu", ["T4", "V100"])
