@@ -6,12 +6,13 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gpuprobe.backends.registry import BACKENDS as BACKENDS
+from gpuprobe.backends.registry import VENDORS
+
 Runtime = Literal["cuda", "hip", "opencl"]
 ComputeMode = Literal["default", "exclusive_process", "prohibited"]
 Origin = Literal["live", "what-if", "replay", "server", "prometheus"]
 
-BACKENDS = ("nvml", "rocm", "amdgpu", "opencl")
-_NATIVE_RUNTIMES: dict[str, Runtime] = {"nvidia": "cuda", "amd": "hip"}
 # The most that a driver is taken to count as used on an idle card.
 _DRIVER_RESERVE = 2**30
 
@@ -124,7 +125,7 @@ class Device(Struct, frozen=True, kw_only=True):
 
     @property
     def native_runtime(self) -> Runtime:
-        return _NATIVE_RUNTIMES.get(self.vendor, "opencl") if self.type == "gpu" else "opencl"
+        return VENDORS[self.vendor].runtime if self.type == "gpu" and self.vendor in VENDORS else "opencl"
 
 
 class Backend(Struct, frozen=True, kw_only=True):

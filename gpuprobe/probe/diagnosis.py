@@ -8,8 +8,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gpuprobe.probe.backends import pci
-from gpuprobe.probe.backends.base import listing, read_text
+from gpuprobe.backends.base import listing, read_text
+from gpuprobe.backends.registry import VENDOR_OF_BACKEND, VENDORS
+from gpuprobe.backends.vendor import ASK_FOR_ACCESS, KERNEL_LOG, in_container
 from gpuprobe.probe.presence import opencl_vendors_folder
 from gpuprobe.probe.visible import visible_devices
 from gpuprobe.snapshot import Backend, Device, Snapshot
@@ -23,19 +24,14 @@ class Finding(Struct, frozen=True):
     fix: str | None = None
 
 
-_IN_A_CONTAINER = {
-    "nvml": "Start the container with `--gpus all`, and with `utility` in NVIDIA_DRIVER_CAPABILITIES.",
-    "amd": "Start the container with `--device /dev/kfd --device /dev/dri`.",
-}
-_KERNEL_LOG = "Look in `sudo dmesg` for the driver's messages"
 # Words of a backend's detail -> the fix.
 _FIXES = {
-    "no answer": f"{_KERNEL_LOG}. If it is only slow to start, raise --timeout; on NVIDIA, run nvidia-persistenced.",
-    "crashed": f"The vendor's library crashed. {_KERNEL_LOG}, and check that library and driver are of one release.",
+    "no answer": f"{KERNEL_LOG}. If it is only slow to start, raise --timeout; on NVIDIA, run nvidia-persistenced.",
+    "crashed": f"The vendor's library crashed. {KERNEL_LOG}, and check that library and driver are of one release.",
     "different versions": "The driver was upgraded while loaded. Reboot, or stop its users and reload the module.",
     "ModuleNotFoundError": "A binding is missing. Install gpuprobe again, with its dependencies.",
     "pyrsmi": "Run `pip install 'pyrsmi>=0.2,<1'`.",
-    "ermission": "Ask the scheduler for a GPU, or give this user and its cgroup access to the cards' files in /dev.",
+    "ermission": ASK_FOR_ACCESS,
 }
 
 
@@ -53,43 +49,10 @@ def _of_backend(backend: Backend, snapshot: Snapshot) -> Finding:
         return Finding(name, "note", f"{sees}; {detail}") if backend.detail else Finding(name, "ok", sees)
     if backend.state == "down" and (fix := next((fix for words, fix in _FIXES.items() if words in detail), None)):
         return Finding(name, "problem", detail, fix)
-    finding = _of_nvml(detail) if name == "nvml" else _of_opencl(detail) if name == "opencl" else _of_amd(name, detail)
+    finding = Finding(name, *vendor.diagnose(detail)) if (vendor := VENDOR_OF_BACKEND.get(name)) else _of_opencl(detail)
     if backend.state == "down" and finding.level != "problem":
-        return Finding(name, "problem", detail, finding.fix or f"{_KERNEL_LOG}.")
+        return Finding(name, "problem", detail, finding.fix or f"{KERNEL_LOG}.")
     return finding
-
-
-def _of_nvml(detail: str) -> Finding:
-    cards = pci.cards(pci.NVIDIA)
-    if not cards:
-        return Finding("nvml", "note", f"no NVIDIA card is on the PCI bus ({detail})")
-    if others := {driver for driver in cards.values() if driver and driver != "nvidia"}:
-        fix = "Install NVIDIA's driver and blacklist nouveau." if "nouveau" in others else None
-        return Finding("nvml", "note", f"the NVIDIA card is held by {', '.join(sorted(others))}", fix)
-    if "nvidia" not in cards.values():
-        fix = "Install NVIDIA's driver and run `sudo modprobe nvidia`. Under Secure Boot, the module must be signed."
-    elif _in_container():
-        fix = _IN_A_CONTAINER["nvml"]
-    elif "not found" in detail:
-        fix = "Install the driver's libraries (libnvidia-ml1 or libnvidia-compute), or add them to LD_LIBRARY_PATH."
-    else:
-        fix = "Run `sudo nvidia-smi` once to create /dev/nvidiactl, and check that this user may open it."
-    return Finding("nvml", "problem", detail, fix)
-
-
-def _of_amd(name: str, detail: str) -> Finding:
-    cards = pci.cards(pci.AMD)
-    if "librocm" in detail:
-        return Finding(name, "note", detail, "To have it too, install librocm-smi64-1 or set ROCM_PATH.")
-    if not cards:
-        return Finding(name, "note", f"no AMD card is on the PCI bus ({detail})")
-    if "amdgpu" in cards.values():
-        fix = _IN_A_CONTAINER["amd"] if _in_container() else _FIXES["ermission"]
-        return Finding(name, "problem", detail, fix)
-    if others := sorted(filter(None, set(cards.values()))):
-        return Finding(name, "note", f"the AMD card is held by {', '.join(others)}")
-    fix = f"Run `sudo modprobe amdgpu`. {_KERNEL_LOG}; missing firmware is a common cause."
-    return Finding(name, "problem", f"there is an AMD card, but {detail}", fix)
 
 
 def _of_opencl(detail: str) -> Finding:
@@ -110,7 +73,7 @@ def _of_device(device: Device) -> Iterator[Finding]:
         fix = "Create slices with `sudo nvidia-smi mig -cgi PROFILE -C`, or turn MIG off."
         yield Finding(device.label, "problem", problems, fix)
     elif device.healthy is False or not device.up:
-        fix = f"{_KERNEL_LOG}. Stop its jobs and any exporter, then reset the card or reboot."
+        fix = f"{KERNEL_LOG}. Stop its jobs and any exporter, then reset the card or reboot."
         yield Finding(device.label, "problem", problems or "it cannot take work", fix)
     elif device.free_bytes is None:
         why = problems or "OpenCL has no standard way to ask"
@@ -137,11 +100,9 @@ def _of_environment(snapshot: Snapshot, environ: Mapping[str, str]) -> Iterator[
         yield Finding("environment", "note", "some processes that hold memory cannot be seen from here", fix)
     amd = any("hip" in device.limits for device in snapshot.devices)
     if amd and not os.access("/dev/kfd", os.R_OK | os.W_OK):
-        fix = _IN_A_CONTAINER["amd"] if _in_container() else "Add the user to the `render` group, and log in again."
+        fix = (
+            VENDORS["amd"].container_fix if in_container() else "Add the user to the `render` group, and log in again."
+        )
         yield Finding(
             "environment", "note", "this user can read the AMD cards, but cannot open /dev/kfd to use them", fix
         )
-
-
-def _in_container() -> bool:
-    return "KUBERNETES_SERVICE_HOST" in os.environ or any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv")))

@@ -13,6 +13,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
+from gpuprobe.backends.registry import VENDORS
 from gpuprobe.errors import CannotTellError
 from gpuprobe.probe import series
 from gpuprobe.probe.access import OLDEST_READING, Access
@@ -149,8 +150,8 @@ def _counted(hosts: Collection[str]) -> str:
 
 def _has_unread_cards(snapshot: Snapshot) -> bool:
     states = {backend.name: backend.state for backend in snapshot.backends}
-    amd = {states.get("rocm"), states.get("amdgpu")}
-    return states.get("nvml") == "down" or ("down" in amd and "up" not in amd)
+    by_vendor = (set(map(states.get, vendor.backends)) for vendor in VENDORS.values())
+    return any("down" in found and "up" not in found for found in by_vendor)
 
 
 def _samples(reply: Reply) -> list[_Sample]:

@@ -4,22 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from gpuprobe.backends.registry import BACKENDS, BACKENDS_OF, OPENCL, VENDOR_OF_BACKEND
 from gpuprobe.errors import InputError
-from gpuprobe.probe.merge import LIBCUDA, NATIVE, snapshot_of
+from gpuprobe.probe.merge import LIBCUDA, snapshot_of
 from gpuprobe.probe.presence import signs
 from gpuprobe.probe.source import Source, collect, dismiss
-from gpuprobe.snapshot import BACKENDS, Runtime, Snapshot
+from gpuprobe.snapshot import Runtime, Snapshot
 from gpuprobe.text import did_you_mean
 
 DEFAULT_TIMEOUT = 5.0
-
-_NEEDED: dict[Runtime | None, tuple[str, ...]] = {
-    None: NATIVE,
-    "cuda": ("nvml",),
-    "hip": ("rocm", "amdgpu"),
-    # OpenCL has the limits, and the others have the free memory.
-    "opencl": BACKENDS,
-}
 
 
 def chosen_backends(backends: Iterable[str] | None) -> tuple[str, ...]:
@@ -74,7 +67,9 @@ class HostProbe:
         return self._snapshot_of([*self._backends, LIBCUDA])
 
     def _needed(self, runtime: Runtime | None) -> list[str]:
-        return [name for name in _NEEDED[runtime] if name in self._backends]
+        # OpenCL has its own limits, and the others have the free memory.
+        names = VENDOR_OF_BACKEND if runtime is None else BACKENDS if runtime == OPENCL else BACKENDS_OF[runtime]
+        return [name for name in names if name in self._backends]
 
     def _ask(self, names: Iterable[str], *, sensors: bool) -> None:
         for source in map(self._sources.__getitem__, names):

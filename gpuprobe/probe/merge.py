@@ -5,27 +5,17 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from msgspec.structs import replace
 
-from gpuprobe.probe.backends.base import host_memory
+from gpuprobe.backends.base import host_memory
+from gpuprobe.backends.registry import BACKENDS, VENDOR_OF_BACKEND
 from gpuprobe.probe.limits import documented_limits
 from gpuprobe.probe.source import Source
-from gpuprobe.snapshot import BACKENDS, Device, Snapshot
+from gpuprobe.snapshot import Device, Snapshot
 
-NATIVE = ("nvml", "rocm", "amdgpu")
 # Not a backend: it only replaces the documented limits of NVML's devices.
 LIBCUDA = "cuda"
-
-_SENSORS = (
-    "utilization_ratio",
-    "memory_utilization_ratio",
-    "temperature_celsius",
-    "power_watts",
-    "power_limit_watts",
-    "energy_joules",
-)
 
 
 def snapshot_of(sources: Mapping[str, Source]) -> Snapshot:
@@ -38,7 +28,7 @@ def snapshot_of(sources: Mapping[str, Source]) -> Snapshot:
 
 
 def merged(sources: Mapping[str, Source]) -> list[Device]:
-    """NVIDIA's devices under NVML's numbers, then AMD's in ROCm's order, then those that only OpenCL sees.
+    """Each vendor's devices in its own order, and then those that only OpenCL sees.
 
     The devices of a backend that is down are left out. They keep their numbers, so that no other's changes.
     """
@@ -67,32 +57,19 @@ def _native(sources: Mapping[str, Source]) -> dict[str, Device]:
     """By UUID. A device that no backend vouches for just now has no `backends`."""
     devices: dict[str, Device] = {}
     first = 0
-    for name in NATIVE:
+    for name, vendor in VENDOR_OF_BACKEND.items():
         source = sources[name]
+        first = _next_index(devices) if name == vendor.backends[0] else first
         current = (name,) if source.state == "up" else ()
         for device in source.devices:
             if (twin := devices.get(device.uuid)) and twin.backends:
-                devices[device.uuid] = _filled(twin, device, name) if current and name != "nvml" else twin
+                devices[device.uuid] = replace(twin, backends=tuple(dict.fromkeys(twin.backends + current)))
                 continue
-            runtime = device.native_runtime
             computes = device.up and device.uuid not in source.reply.get("display_only", ())
             documented = documented_limits(device.vendor, device.architecture, device.total_bytes) if computes else {}
-            limits = {runtime: documented[runtime]} if documented else {}
+            limits = {vendor.runtime: documented[vendor.runtime]} if documented else {}
             devices[device.uuid] = replace(device, index=first + device.index, backends=current, limits=limits)
-        if name == "nvml":
-            first = _next_index(devices)
     return devices
-
-
-def _filled(device: Device, other: Device, backend: str) -> Device:
-    gaps: dict[str, Any] = {field: getattr(other, field) for field in _SENSORS if getattr(device, field) is None}
-    return replace(
-        device,
-        backends=(*device.backends, backend),
-        clocks_hertz=other.clocks_hertz | device.clocks_hertz,
-        ecc_errors=device.ecc_errors or other.ecc_errors,
-        **gaps,
-    )
 
 
 def _add_opencl(devices: dict[str, Device], opencl: Iterable[Device], *, polled: bool) -> None:
@@ -160,4 +137,4 @@ def _slot(device: Device) -> str:
 
 
 def native_uuids(sources: Mapping[str, Source]) -> Sequence[str]:
-    return sorted({device.uuid for name in NATIVE for device in sources[name].devices})
+    return sorted({device.uuid for name in VENDOR_OF_BACKEND for device in sources[name].devices})

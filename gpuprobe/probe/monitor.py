@@ -10,11 +10,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from gpuprobe.backends.registry import BACKENDS, VENDOR_OF_BACKEND
 from gpuprobe.probe.host import DEFAULT_TIMEOUT, chosen_backends
-from gpuprobe.probe.merge import LIBCUDA, NATIVE, native_uuids, only_opencl_knows_free, snapshot_of
+from gpuprobe.probe.merge import LIBCUDA, native_uuids, only_opencl_knows_free, snapshot_of
 from gpuprobe.probe.presence import signs
 from gpuprobe.probe.source import Source, dismiss, wait_for_news
-from gpuprobe.snapshot import BACKENDS, Snapshot
+from gpuprobe.snapshot import Snapshot
 
 _REQUEST = {"watch": True, "sensors": True}
 # How long one backend's answer waits for the others', so that a round makes one snapshot.
@@ -143,7 +144,7 @@ class Monitor:
             if name == "opencl" and source.state == "up" and not only_opencl_knows_free(self._sources):
                 # Its limits stand, and a CPU device's free memory is read without it.
                 source.last_success = time.time()
-                news |= not any(self._sources[name].awaited and self._sources[name].state == "up" for name in NATIVE)
+                news |= not any(each.awaited and each.state == "up" for each in self._sources.values())
             elif not source.busy and retry.due(source, now):
                 source.ask(_REQUEST)
                 news |= self._is_news(source)
@@ -156,7 +157,7 @@ class Monitor:
             opencl.release()
         if not libcuda.busy:
             libcuda.release()
-        if any(self._sources[name].state == "skipped" for name in NATIVE if name in self._retries):
+        if any(self._sources[name].state == "skipped" for name in VENDOR_OF_BACKEND if name in self._retries):
             return
         uuids = native_uuids(self._sources)
         if "opencl" in self._retries:

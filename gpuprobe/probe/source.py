@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from gpuprobe.probe.presence import ruled_out
+from gpuprobe.backends.registry import VENDOR_OF_BACKEND
 from gpuprobe.probe.sanity import believable
 from gpuprobe.probe.worker import GRACE_SECONDS, Worker
 from gpuprobe.snapshot import Backend, Device
@@ -86,7 +86,7 @@ class Source:
         self._request = request
         self._starting = self._worker is None
         if self._worker is None:
-            if detail := ruled_out(self.name):
+            if (vendor := VENDOR_OF_BACKEND.get(self.name)) and (detail := vendor.ruled_out()):
                 self._conclude("absent", detail)
                 return
             try:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 import gpuprobe
-from gpuprobe.probe.visible import VARIABLES
+from gpuprobe.backends.registry import VARIABLES
 
 GRACE_SECONDS = 1.0
 
@@ -19,7 +19,7 @@ _LAST_WORDS = 2000
 # Without `site`, a worker starts sooner and is smaller. It is told where our packages are.
 _START = (
     "import sys; sys.path = [*filter(None, sys.path), *sys.argv[3:]]\n"
-    "from gpuprobe.probe.backends.main import main; main(sys.argv[1], int(sys.argv[2]))"
+    "from gpuprobe.backends.main import main; main(sys.argv[1], int(sys.argv[2]))"
 )
 _SETTINGS = {
     # ROCm SMI otherwise waits on a lock in /dev/shm that any other reader may hold.

@@ -23,7 +23,7 @@ def workers(name=None, parent=None):
             words = child.cmdline()
         except psutil.Error:
             continue
-        if any("probe.backends.main" in word for word in words) and (name is None or name in words):
+        if any("backends.main" in word for word in words) and (name is None or name in words):
             found.append(child)
     return found
 

@@ -45,7 +45,7 @@ def test_every_reading_arrives_in_base_units(rocm, name):
 
 def test_a_card_that_both_backends_see_is_one_device_and_rocm_smi_is_really_asked(rocm):
     assert [device.backends for device in seen_in(rocm).devices] == [("rocm", "amdgpu")] * 2
-    script = "from gpuprobe.probe.backends.rocm import Reader; r = Reader({}); r.answer({}); print(r._numbers)"
+    script = "from gpuprobe.backends.rocm import Reader; r = Reader({}); r.answer({}); print(r._numbers)"
     printed = subprocess.check_output(rocm.wrap([sys.executable, "-c", script]), text=True)
     assert printed.splitlines()[-1] == str({"0000:c1:00.0": 0, "0000:c2:00.0": 1})
 

@@ -159,6 +159,6 @@ def test_neither_side_imports_what_belongs_to_the_other():
         return set(subprocess.check_output([sys.executable, *flags, "-c", script], text=True).split())
 
     assert not imported("import gpuprobe.probe.monitor") & {"pynvml", "pyopencl", "pyrsmi", "ctypes", "psutil"}
-    worker = imported("import gpuprobe.probe.backends.main, gpuprobe.probe.backends.nvml", "-S")
+    worker = imported("import gpuprobe.backends.main, gpuprobe.backends.nvml", "-S")
     assert "pynvml" in worker
     assert not worker & {"typing", "msgspec", "subprocess", "click"}

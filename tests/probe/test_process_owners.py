@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gpuprobe.probe.backends.process_owners import Tenants, cgroup_owners
+from gpuprobe.backends.process_owners import Tenants, cgroup_owners
 
 CONTAINER = "3f4a9c0de1b2" + "7" * 52
 POD = "0b5f6c1e-8a3d-4e2f-9c7b-1d2e3f4a5b6c"

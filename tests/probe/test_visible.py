@@ -3,8 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from gpuprobe.backends.amd import CUDA, HIP, ORDINAL, ROCR
+from gpuprobe.backends.registry import VARIABLES
 from gpuprobe.probe.limits import documented_limits
-from gpuprobe.probe.visible import CUDA, HIP, ORDINAL, ROCR, VARIABLES, export_variables, visible_devices
+from gpuprobe.probe.visible import export_variables, visible_devices
 from gpuprobe.snapshot import Device, Limits
 
 

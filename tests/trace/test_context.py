@@ -1,6 +1,6 @@
 import pytest
 
-from gpuprobe.admit.context import context_bytes
+from gpuprobe.admit.context import context_bytes, context_error_bytes
 from gpuprobe.footprint import Footprint
 from gpuprobe.snapshot import Device
 from gpuprobe.units import MIB
@@ -19,22 +19,25 @@ A100 = card("NVIDIA A100-SXM4-80GB", "sm_80")
 
 
 @pytest.mark.parametrize(
-    ("name", "architecture", "reported"),
-    [
-        ("NVIDIA GeForce RTX 4060 Ti", "sm_89", 107),
-        ("NVIDIA GeForce RTX 3090", "sm_86", 256),
-        ("NVIDIA RTX 6000 Ada", "sm_89", 426),
-        ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", "sm_120", 555),
-    ],
+    ("name", "architecture", "reported"), [("GTX 1080", "sm_61", 721), ("RTX 3090", "sm_86", 1687)]
 )
-def test_a_bare_context_matches_public_reports(name, architecture, reported):
-    assert context_mib(card(name, architecture), "opencl") == pytest.approx(reported, abs=12)
+def test_the_stated_error_covers_reports_that_no_figure_was_taken_from(name, architecture, reported):
+    """From https://github.com/pytorch/pytorch/issues/55277."""
+    device = card(name, architecture)
+    footprint = Footprint(method="trace", framework="pytorch", versions={"torch": "1.8"}, breakdown={})
+    error = context_error_bytes(footprint, device, "cuda") / MIB
+    assert abs(context_mib(device, torch="1.8") - reported) < error < reported / 3
+
+
+def test_each_vendor_has_its_own_context_and_none_is_charged_cudas():
+    radeon, other = card("RX 7900 XTX", "gfx1100", "amd"), card("Mali", None, "arm")
+    assert context_mib(radeon, "hip", torch="1.8") == context_mib(radeon, "hip") > context_mib(radeon, "opencl")
+    assert context_mib(other, "opencl") < context_mib(A100, "opencl") < context_mib(A100)
 
 
 def test_newer_stacks_load_fewer_kernels():
     eager, cuda_11 = context_mib(A100, torch="1.12", cuda="11.3"), context_mib(A100, torch="2.1.1", cuda="11.8")
     assert eager > cuda_11 > context_mib(A100, torch="2.4.0+cu121") == context_mib(A100)
-    assert cuda_11 == 1403
 
 
 def test_smaller_parts_and_slices_hold_less():

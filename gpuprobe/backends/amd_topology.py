@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 
-from gpuprobe.probe.backends import pci
-from gpuprobe.probe.backends.base import listing, read_number, read_text
+from gpuprobe.backends import pci
+from gpuprobe.backends.base import listing, read_number, read_text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpuprobe.probe.backends.base import Reading
+    from gpuprobe.backends.base import Reading
 
 KFD = "/sys/class/kfd/kfd"
 _NODES = f"{KFD}/topology/nodes"

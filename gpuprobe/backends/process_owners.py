@@ -8,11 +8,11 @@ import pwd
 import re
 import time
 
-from gpuprobe.probe.backends.base import listing, read_bytes
+from gpuprobe.backends.base import listing, read_bytes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpuprobe.probe.backends.base import Reading
+    from gpuprobe.backends.base import Reading
 
 # The kernel gives the first PID namespace, whose PIDs drivers report, this fixed number.
 _HOST_NAMESPACE = 0xEFFFFFFC

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import time
 
-from gpuprobe.probe.backends import nvml_fields as fields
-from gpuprobe.probe.backends import pci
-from gpuprobe.probe.backends.base import AbsentError, DownError
-from gpuprobe.probe.backends.nvml_binding import MISMATCH, CardError, ask, nv, sort_out
-from gpuprobe.probe.backends.process_owners import Tenants
+from gpuprobe.backends import nvml_fields as fields
+from gpuprobe.backends import pci
+from gpuprobe.backends.base import AbsentError, DownError
+from gpuprobe.backends.nvml_binding import MISMATCH, CardError, ask, nv, sort_out
+from gpuprobe.backends.process_owners import Tenants
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpuprobe.probe.backends.base import Reading, Request
+    from gpuprobe.backends.base import Reading, Request
 
 # NVML does not notice that a card has come back until it is initialised again.
 _REINITIALISE_SECONDS = 30

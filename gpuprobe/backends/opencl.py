@@ -9,14 +9,14 @@ import uuid
 
 import pyopencl as cl
 
-from gpuprobe.probe.backends import pci
-from gpuprobe.probe.backends.base import AbsentError, DownError
+from gpuprobe.backends import pci
+from gpuprobe.backends.base import AbsentError, DownError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from gpuprobe.probe.backends.base import Reading, Request
+    from gpuprobe.backends.base import Reading, Request
 
 _PLATFORM_NOT_FOUND = -1001
 _VENDORS = {pci.NVIDIA: "nvidia", pci.AMD: "amd", pci.INTEL: "intel"}

@@ -7,13 +7,13 @@ import marshal
 import os
 import sys
 
-from gpuprobe.probe.backends.base import AbsentError, DownError
+from gpuprobe.backends.base import AbsentError, DownError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-    from gpuprobe.probe.backends.base import Reader, Reading
+    from gpuprobe.backends.base import Reader, Reading
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _SIGKILL = 9
@@ -33,7 +33,7 @@ def main(backend: str, parent: int) -> NoReturn:
         request = marshal.loads(requests.read(int.from_bytes(header, "little")))
         reply: Reading
         try:
-            reader = reader or __import__(f"gpuprobe.probe.backends.{backend}", fromlist=["Reader"]).Reader(request)
+            reader = reader or __import__(f"gpuprobe.backends.{backend}", fromlist=["Reader"]).Reader(request)
             reply = {"state": "up", **reader.answer(request)}
         except AbsentError as error:
             reply = {"state": "absent", "detail": str(error), "may_arrive": error.may_arrive}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from gpuprobe.probe.backends.base import listing, read_number, read_text
+from gpuprobe.backends.base import listing, read_number, read_text
 
 DEVICES = "/sys/bus/pci/devices"
 NVIDIA, AMD, INTEL = 0x10DE, 0x1002, 0x8086

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from gpuprobe.probe.backends.base import host_memory, known, scaled
-from gpuprobe.probe.backends.nvml_binding import ask, ask_either, nv, running, sort_out
+from gpuprobe.backends.base import host_memory, known, scaled
+from gpuprobe.backends.nvml_binding import ask, ask_either, nv, running, sort_out
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpuprobe.probe.backends.base import Reading
-    from gpuprobe.probe.backends.process_owners import Tenants
+    from gpuprobe.backends.base import Reading
+    from gpuprobe.backends.process_owners import Tenants
 
 _COMPUTE_MODES = {0: "default", 1: "exclusive_process", 2: "prohibited", 3: "exclusive_process"}
 # Being idle, and the clocks that an operator set, are not throttling.

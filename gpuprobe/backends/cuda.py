@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ctypes
 
-from gpuprobe.probe.backends.base import AbsentError, DownError
+from gpuprobe.backends.base import AbsentError, DownError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpuprobe.probe.backends.base import Reading, Request
+    from gpuprobe.backends.base import Reading, Request
 
 _THREADS_PER_BLOCK, _BLOCK_DIMENSIONS, _SHARED_MEMORY_PER_BLOCK = 1, (2, 3, 4), 8
 

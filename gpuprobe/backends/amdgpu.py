@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from gpuprobe.probe.backends import amd_topology, pci
-from gpuprobe.probe.backends.amd_topology import KFD, Unit
-from gpuprobe.probe.backends.base import (
+from gpuprobe.backends import amd_topology, pci
+from gpuprobe.backends.amd_topology import KFD, Unit
+from gpuprobe.backends.base import (
     AbsentError,
     host_memory,
     known,
@@ -16,11 +16,11 @@ from gpuprobe.probe.backends.base import (
     read_text,
     scaled,
 )
-from gpuprobe.probe.backends.process_owners import Tenants
+from gpuprobe.backends.process_owners import Tenants
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpuprobe.probe.backends.base import Reading, Request
+    from gpuprobe.backends.base import Reading, Request
 
 # The groups of bits in indep_throttle_status, which version 1.3 of gpu_metrics has.
 _THROTTLE_BITS = {"power": 0xFFFF, "current": 0xFFFF << 16, "thermal": 0xFFFFFF << 32}
@@ -104,11 +104,9 @@ class Reader:
             "power_limit_watts": scaled(first("power1_cap"), 10**6),
             "energy_joules": scaled(first("energy1_input"), 10**6),
             "clocks_hertz": known(graphics=first("freq1_input"), memory=first("freq2_input")),
-            **self._driver_counters(unit),
+            "ecc_errors": _ecc_errors(unit),
+            "throttle": _throttle(unit),
         }
-
-    def _driver_counters(self, unit: Unit) -> Reading:
-        return {"ecc_errors": _ecc_errors(unit), "throttle": _throttle(unit)}
 
 
 def _holders() -> dict[int, dict[int, int | None]] | None:

@@ -10,15 +10,15 @@ import ctypes
 import os
 from ctypes import byref, c_float, c_int64, c_uint32, c_uint64
 
-from gpuprobe.probe.backends import amdgpu, pci
-from gpuprobe.probe.backends.amd_topology import Unit
-from gpuprobe.probe.backends.base import AbsentError, DownError, known, read_number, scaled
+from gpuprobe.backends import amdgpu, pci
+from gpuprobe.backends.amd_topology import Unit
+from gpuprobe.backends.base import AbsentError, DownError, read_number, scaled
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from gpuprobe.probe.backends.base import Reading, Request
+    from gpuprobe.backends.base import Reading, Request
 
 _POOLS = {"vram": 0, "gtt": 2}
 _EDGE, _JUNCTION, _CURRENT = 0, 1, 0
@@ -75,19 +75,16 @@ class Reader(amdgpu.Reader):
             self._get("rsmi_dev_temp_metric_get", c_int64, number, sensor, _CURRENT) for sensor in (_EDGE, _JUNCTION)
         )
         power = self._get("rsmi_dev_power_ave_get", c_uint64, number, 0)
-        return {
+        read = {
             "utilization_ratio": scaled(self._get("rsmi_dev_busy_percent_get", c_uint32, number), 100),
             "memory_utilization_ratio": scaled(self._get("rsmi_dev_memory_busy_percent_get", c_uint32, number), 100),
             "temperature_celsius": scaled(next((each for each in temperatures if each is not None), None), 1000),
             "power_watts": scaled(power or self._get("rsmi_dev_current_socket_power_get", c_uint64, number), 10**6),
             "power_limit_watts": scaled(self._get("rsmi_dev_power_cap_get", c_uint64, number, 0), 10**6),
             "energy_joules": self._energy(number),
-            # The library's structure for clocks has changed shape between releases.
-            "clocks_hertz": known(
-                graphics=read_number(f"{unit.hwmon}/freq1_input"), memory=read_number(f"{unit.hwmon}/freq2_input")
-            ),
-            **self._driver_counters(unit),
         }
+        # The rest come from sysfs, since the library's structures have changed shape between releases.
+        return super()._sensors(unit) | {field: value for field, value in read.items() if value is not None}
 
     def _energy(self, number: int) -> float | None:
         count, microjoules, timestamp = c_uint64(), c_float(), c_uint64()

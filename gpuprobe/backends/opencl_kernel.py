@@ -6,12 +6,12 @@ import warnings
 
 import pyopencl as cl
 
-from gpuprobe.probe.backends.base import DownError
-from gpuprobe.probe.backends.opencl import Found, find_devices
+from gpuprobe.backends.base import DownError
+from gpuprobe.backends.opencl import Found, find_devices
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpuprobe.probe.backends.base import Reading, Request
+    from gpuprobe.backends.base import Reading, Request
 
 # With no option a compiler takes OpenCL C 1.2. Source that needs more must be built with one of the others.
 _LANGUAGES = ((), ("-cl-std=CL2.0",), ("-cl-std=CL3.0",))

@@ -7,7 +7,7 @@ import functools
 import struct
 import sys
 
-from gpuprobe.probe.backends.base import DownError
+from gpuprobe.backends.base import DownError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
