@@ -2,35 +2,23 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
-from importlib import import_module
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec, module_from_spec
-from types import SimpleNamespace
-from typing import Any
+from typing import NamedTuple
+
+import prometheus_client
+from prometheus_client.openmetrics.exposition import generate_latest
 
 from gpuprobe.serve.metrics import Key, Metric, Scene, Series
 
 TEXT = "text/plain; version=0.0.4; charset=utf-8"
 OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
-_ALIAS = "_gpuprobe_prometheus_client"
 
 
-def _client_module(name: str) -> Any:
-    """One module of prometheus-client without the package's `__init__`, whose servers and TLS take 7 MiB."""
-    if _ALIAS not in sys.modules:
-        installed = find_spec("prometheus_client")
-        if installed is None:
-            raise ModuleNotFoundError("prometheus_client")
-        package = ModuleSpec(_ALIAS, None, is_package=True)
-        package.submodule_search_locations = installed.submodule_search_locations
-        sys.modules[_ALIAS] = module_from_spec(package)
-    return import_module(f"{_ALIAS}.{name}")
+class _Collector(NamedTuple):
+    family: prometheus_client.Metric
 
-
-_client_metric = _client_module("metrics_core").Metric
-_client_write = _client_module("openmetrics.exposition").generate_latest
+    def collect(self) -> list[prometheus_client.Metric]:
+        return [self.family]
 
 
 class _Family:
@@ -62,10 +50,10 @@ class _Family:
 
     def _lay_out(self, keys: list[Key]) -> dict[Key, bytes]:
         name, labels = self._metric.name, self._metric.labels
-        family = _client_metric(name, "", "gauge")
+        family = prometheus_client.Metric(name, "", "gauge")
         for key in keys:
             family.add_sample(name, {label: value for label, value in zip(labels, key, strict=True) if value}, 0)
-        written: bytes = _client_write(SimpleNamespace(collect=lambda: [family]))
+        written = generate_latest(_Collector(family))
         series = (line.rpartition(b" ")[0] for line in written.split(b"\n") if line and not line.startswith(b"#"))
         return {key: each.replace(b"%", b"%%") + b" %.15g\n" for key, each in zip(keys, series, strict=True)}
 

@@ -1,11 +1,14 @@
-"""The part of HTTP/1.1 that an exporter needs: requests read strictly, and responses of known length."""
+"""HTTP/1.1 requests and responses. h11 reads and writes them; the limits on their size are ours."""
 
 from __future__ import annotations
 
 import re
-import time
-from functools import lru_cache
+from collections.abc import Mapping
+from email.utils import formatdate
+from http import HTTPStatus
 from typing import NamedTuple
+
+import h11
 
 from gpuprobe.units import KIB, format_size
 
@@ -13,31 +16,12 @@ LARGEST_HEAD = 16 * KIB
 LARGEST_BODY = 64 * KIB
 MOST_HEADERS = 100
 PLAIN = "text/plain; charset=utf-8"
-CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
-
-_TOKEN = r"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
-_REQUEST_LINE = re.compile(rf"({_TOKEN}) (?:https?://[^/ ]*)?(/[^ ?]*)(?:\?[^ ]*)? HTTP/1\.([01])")
-_HEADER = re.compile(rf"({_TOKEN}):([^\0\r\n]*)")
-_PHRASES = {
-    200: "OK",
-    400: "Bad Request",
-    401: "Unauthorized",
-    404: "Not Found",
-    405: "Method Not Allowed",
-    411: "Length Required",
-    413: "Content Too Large",
-    431: "Request Header Fields Too Large",
-    500: "Internal Server Error",
-    503: "Service Unavailable",
-}
 
 
 class Request(NamedTuple):
     method: str
     path: str
     headers: dict[str, str]  # names in lower case
-    keep_alive: bool
-    length: int
     body: bytes = b""
 
 
@@ -59,60 +43,64 @@ class RefusedError(Exception):
         self.response = plain(status, problem)
 
 
-def split_request(received: bytes) -> tuple[Request, bytes] | None:
-    """The request's head and the bytes after it, or None while the head is incomplete."""
-    head, ended, rest = received.lstrip(b"\r\n").partition(b"\r\n\r\n")
-    if len(received) - len(rest) > LARGEST_HEAD:
-        raise RefusedError(431, f"the headers are larger than the limit of {format_size(LARGEST_HEAD)}")
-    if head.startswith(b"\x16"):
-        raise RefusedError(400, "this port speaks HTTP, not HTTPS")
-    if not ended and b"\n\n" in head:
-        raise RefusedError(400, "lines must end with CR LF")
-    return (_parse_head(head.decode("latin-1")), rest) if ended else None
+class Exchange:
+    """One request, and the response to it."""
+
+    def __init__(self) -> None:
+        self._http = h11.Connection(h11.SERVER, max_incomplete_event_size=LARGEST_HEAD)
+        self._request: Request | None = None
+        self._received = 0
+        self.keep_alive = False
+
+    def read(self, data: bytes) -> Request | None:
+        """Take in bytes, and give the request once it is whole. Raises RefusedError."""
+        if not self._received and data.startswith(b"\x16"):
+            raise RefusedError(400, "this port speaks HTTP, not HTTPS")
+        self._received += len(data)
+        self._http.receive_data(data)
+        try:
+            while (event := self._http.next_event()) is not h11.NEED_DATA:
+                if isinstance(event, h11.Request):
+                    self._request = _accepted(event, self._received - len(self._http.trailing_data[0]))
+                elif isinstance(event, h11.Data) and self._request:
+                    self._request = self._request._replace(body=self._request.body + event.data)
+                else:
+                    # A client that pipelines requests gets one answer, and by the protocol sends the rest again.
+                    self.keep_alive = not self._http.trailing_data[0].strip()
+                    return self._request
+        except h11.RemoteProtocolError as error:
+            raise RefusedError(error.error_status_hint, f"the request cannot be read: {str(error)[:100]}") from None
+        return None
+
+    def invitation(self) -> bytes:
+        """`100 Continue` if the client waits for it before it sends the body, and otherwise nothing."""
+        go_on = h11.InformationalResponse(status_code=100, headers=[], reason="Continue")
+        return self._http.send(go_on) if self._http.they_are_waiting_for_100_continue else b""
+
+    def write(self, response: Response, overrides: Mapping[str, str]) -> bytes:
+        """The response's bytes, with the headers in `overrides` in place of any of the same name."""
+        status, body = HTTPStatus(response.status), response.body
+        headers = {"Date": formatdate(usegmt=True), "Content-Type": response.content_type, "Cache-Control": "no-store"}
+        headers |= {"Content-Length": str(len(body)), **dict(response.headers), **overrides}
+        headers |= {} if self.keep_alive else {"Connection": "close"}
+        head = self._http.send(h11.Response(status_code=status, headers=list(headers.items()), reason=status.phrase))
+        self.keep_alive &= b"\r\nConnection: close\r\n" not in head
+        return head if self._request and self._request.method == "HEAD" else head + body
 
 
-def _parse_head(head: str) -> Request:
-    first, *lines = head.split("\r\n")
-    if not (start := _REQUEST_LINE.fullmatch(first)):
-        raise RefusedError(400, "not an HTTP/1.1 request")
-    if len(lines) > MOST_HEADERS:
-        raise RefusedError(431, f"more than {MOST_HEADERS} headers")
+def _accepted(head: h11.Request, size: int) -> Request:
+    if size > LARGEST_HEAD or len(head.headers) > MOST_HEADERS:
+        raise RefusedError(
+            431, f"the headers are over the limit of {format_size(LARGEST_HEAD)} or {MOST_HEADERS} lines"
+        )
     headers: dict[str, str] = {}
-    for line in lines:
-        if not (header := _HEADER.fullmatch(line)):
-            raise RefusedError(400, "a header is malformed")
-        name, value = header[1].lower(), header[2].strip(" \t")
+    for name, value in ((name.decode(), value.decode("latin-1")) for name, value in head.headers):
         headers[name] = f"{headers[name]}, {value}" if name in headers else value
-    keep_alive = start[3] == "1" and "close" not in headers.get("connection", "").lower()
-    return Request(start[1], start[2], headers, keep_alive, _body_length(headers))
-
-
-def _body_length(headers: dict[str, str]) -> int:
     if "transfer-encoding" in headers:
         raise RefusedError(411, "send the body with a Content-Length, not in chunks")
-    length = headers.get("content-length", "0")
-    if not (length.isascii() and length.isdigit()):
-        raise RefusedError(400, "Content-Length is not a number")
-    if len(length) > 18 or int(length) > LARGEST_BODY:
+    if int(headers.get("content-length", 0)) > LARGEST_BODY:
         raise RefusedError(413, f"the body is larger than the limit of {format_size(LARGEST_BODY)}")
-    return int(length)
-
-
-def encode(response: Response, *, keep_alive: bool, head_only: bool = False) -> bytes:
-    further = "".join([f"{name}: {value}\r\n" for name, value in response.headers])
-    if not keep_alive:
-        further += "Connection: close\r\n"
-    head = (
-        f"HTTP/1.1 {response.status} {_PHRASES[response.status]}\r\nDate: {_date(int(time.time()))}\r\n"
-        f"Content-Type: {response.content_type}\r\nContent-Length: {len(response.body)}\r\n"
-        f"Cache-Control: no-store\r\n{further}\r\n"
-    ).encode("latin-1")
-    return head if head_only else head + response.body
-
-
-@lru_cache(maxsize=1)
-def _date(seconds: int) -> str:
-    return time.strftime("%a, %d %b %Y %H:%M:%S GMT", time.gmtime(seconds))
+    return Request(head.method.decode(), re.sub(r"^https?://[^/]*|\?.*", "", head.target.decode()), headers)
 
 
 def preferences(header: str) -> list[str]:

@@ -11,6 +11,7 @@ from gpuprobe.errors import InputError
 from gpuprobe.probe.access import OLDEST_READING
 from gpuprobe.serve.messages import Request, Response, plain
 from gpuprobe.serve.pages import Pages, negotiate
+from gpuprobe.serve.status_page import status_page
 from gpuprobe.serve.thread_pool import Lane, Later
 from gpuprobe.snapshot import Snapshot
 
@@ -33,7 +34,7 @@ class Routes:
             "/readyz": (_READ, self._ready),
             "/api/v1/devices": (_READ, lambda _: Later(self._api, lambda: _json(200, self._latest()))),
             "/api/v1/preflight": (("POST",), lambda request: Later(self._api, lambda: self._preflight(request.body))),
-            "/": (_READ, lambda _: Later(self._api, self._status)),
+            "/": (_READ, lambda _: Later(self._api, lambda: status_page(pages.snapshot))),
         }
 
     def __call__(self, request: Request) -> Response | Later:
@@ -54,11 +55,6 @@ class Routes:
             return plain(200, "ready")
         states = "".join(f"\n{backend.name}: {backend.state}" for backend in snapshot.backends)
         return plain(503, f"no backend has fresh data{states}")
-
-    def _status(self) -> Response:
-        from gpuprobe.serve.status_page import status_page
-
-        return status_page(self._pages.snapshot)
 
     def _preflight(self, body: bytes) -> Response:
         # Most daemons are only ever scraped, and need not hold these.

@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from gpuprobe.serve.messages import CONTINUE, RefusedError, Request, Response, encode, plain, split_request
+from gpuprobe.serve.messages import Exchange, RefusedError, Request, Response, plain
 from gpuprobe.serve.thread_pool import Later
 
 Handler = Callable[[Request], Response | Later]
@@ -51,21 +51,6 @@ class WantsWriteError(Exception):
 
 
 class _Connection:
-    __slots__ = (
-        "client",
-        "deadline",
-        "descriptor",
-        "events",
-        "received",
-        "request",
-        "since",
-        "step",
-        "stream",
-        "then",
-        "unsent",
-        "wrap",
-    )
-
     def __init__(self, stream: Stream, wrap: Wrap, client: str, step: _Step) -> None:
         self.wrap = wrap
         self.stream = stream
@@ -74,8 +59,7 @@ class _Connection:
         self.step = self.then = step  # what to do when the socket is ready, and once `unsent` has gone
         self.events: int | None = None
         self.since = self.deadline = 0.0
-        self.received = b""
-        self.request: Request | None = None
+        self.exchange = Exchange()
         self.unsent = memoryview(b"")
 
 
@@ -93,7 +77,7 @@ class Server:
         # Half of the descriptors stay free for workers, leases and /proc.
         self._most = min(self._limits.connections, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         self._connections: dict[int, _Connection] = {}
-        self._finished: deque[tuple[_Connection, Request, Response | Later]] = deque()
+        self._finished: deque[tuple[_Connection, Response | Later]] = deque()
         self._next_deadline = math.inf
         self._stopping = False
         self._poller = select.epoll()
@@ -202,26 +186,14 @@ class Server:
     def _receive(self, connection: _Connection) -> None:
         if not (data := connection.stream.recv(_RECEIVE_BYTES)):
             return self._close(connection)
-        connection.received += data
-        if connection.request is None:
-            try:
-                parts = split_request(connection.received)
-            except RefusedError as refusal:
-                return self._send(connection, self._encode(refusal.response, keep_alive=False), self._linger)
-            if parts is None:
-                return self._wait(connection, select.EPOLLIN)
-            connection.request, connection.received = parts
-            if connection.request.length and not connection.received and "expect" in connection.request.headers:
-                return self._send(connection, CONTINUE, self._resume)
-        request, body = connection.request, connection.received
-        if len(body) < request.length:
-            return self._wait(connection, select.EPOLLIN)
-        connection.request, connection.received = None, b""
-        if body:
-            # A client that pipelines requests gets one answer, and by the protocol sends the rest again.
-            pipelined = body[request.length :].strip()
-            request = request._replace(body=body[: request.length], keep_alive=request.keep_alive and not pipelined)
-        return self._answer(connection, request, self._guarded(lambda: self.handler(request)))
+        try:
+            request = connection.exchange.read(data)
+        except RefusedError as refusal:
+            return self._send(connection, connection.exchange.write(refusal.response, self.headers), self._linger)
+        if request is None:
+            invitation = connection.exchange.invitation()
+            return self._send(connection, invitation, self._resume) if invitation else self._resume(connection)
+        return self._answer(connection, self._guarded(lambda: self.handler(request)))
 
     def _guarded(self, work: Callable[[], Response | Later]) -> Response | Later:
         try:
@@ -230,23 +202,18 @@ class Server:
             self._log(f"internal error in answering a request: {error!r}")
             return plain(500, "internal error; the daemon's log has the cause")
 
-    def _answer(self, connection: _Connection, request: Request, answer: Response | Later) -> None:
+    def _answer(self, connection: _Connection, answer: Response | Later) -> None:
         if isinstance(answer, Later):
-            if self._defer(connection, request, answer):
+            if self._defer(connection, answer):
                 return
             answer = _BUSY
-        data = self._encode(answer, keep_alive=request.keep_alive, head_only=request.method == "HEAD")
-        self._send(connection, data, self._rest if request.keep_alive else self._close)
+        data = connection.exchange.write(answer, self.headers)
+        self._send(connection, data, self._rest if connection.exchange.keep_alive else self._close)
 
-    def _encode(self, response: Response, *, keep_alive: bool, head_only: bool = False) -> bytes:
-        if self.headers:
-            response = response._replace(headers=tuple((dict(response.headers) | self.headers).items()))
-        return encode(response, keep_alive=keep_alive, head_only=head_only)
-
-    def _defer(self, connection: _Connection, request: Request, later: Later) -> bool:
+    def _defer(self, connection: _Connection, later: Later) -> bool:
         def task() -> None:
             if self._is_open(connection):
-                self._finished.append((connection, request, self._guarded(later.work)))
+                self._finished.append((connection, self._guarded(later.work)))
                 self._wake()
 
         if not later.lane.submit(connection.client, task):
@@ -262,9 +229,9 @@ class Server:
     def _collect(self) -> None:
         self._woken.recv(4096)
         while self._finished:
-            connection, request, answer = self._finished.popleft()
+            connection, answer = self._finished.popleft()
             if self._is_open(connection):
-                connection.step = partial(self._answer, request=request, answer=answer)
+                connection.step = partial(self._answer, answer=answer)
                 self._advance(connection)
 
     def _send(self, connection: _Connection, data: bytes, then: _Step) -> None:
@@ -291,12 +258,12 @@ class Server:
         if connection.wrap is not self._wrap:
             self._close(connection)
             return
-        connection.step = self._receive
+        connection.step, connection.exchange = self._receive, Exchange()
         self._allow(connection, self._limits.request_seconds)
         self._receive(connection)
 
     def _linger(self, connection: _Connection) -> None:
-        connection.step, connection.received = self._discard, b""
+        connection.step = self._discard
         self._allow(connection, self._limits.linger_seconds)
         self._wait(connection, select.EPOLLIN)
 

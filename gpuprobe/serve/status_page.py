@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import time
 from collections.abc import Iterable
 
@@ -12,7 +13,6 @@ from gpuprobe.text import printable
 from gpuprobe.units import format_size
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "'": "&#39;"})
 _TONES = {"up": "good", "down": "bad"}
 
 
@@ -37,7 +37,7 @@ def status_page(snapshot: Snapshot) -> Response:
 
 
 def _text(text: str) -> str:
-    return printable(text).translate(_ENTITIES)
+    return html.escape(printable(text))
 
 
 def _badge(word: str, tone: str) -> str:

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from gpuprobe.errors import InputError
+from gpuprobe.serve.config_section import Section
 from gpuprobe.serve.server import Stream, WantsWriteError
-from gpuprobe.serve.web_config import Section
 from gpuprobe.text import read_text
 from gpuprobe.units import MIB
 

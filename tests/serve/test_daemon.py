@@ -143,4 +143,4 @@ def test_the_daemon_loads_no_vendor_library_and_nothing_heavy(nvml):
     with Daemon("--backends", "nvml") as daemon:
         daemon.wait_until_ready().scrape()
         mapped = {os.path.basename(each.path) for each in psutil.Process(daemon.process.pid).memory_maps()}
-    assert not [name for name in mapped if name.startswith(("stand-in", "_ssl", "_yaml", "_psutil", "_bcrypt"))]
+    assert not [name for name in mapped if name.startswith(("stand-in", "_yaml", "_psutil", "_bcrypt"))]

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuprobe.serve.listener import Address, listen, parse_address
-from gpuprobe.serve.messages import LARGEST_BODY, RefusedError, Response, plain, split_request
+from gpuprobe.serve.messages import LARGEST_BODY, Exchange, RefusedError, Response, plain
 from gpuprobe.serve.server import Limits, Server
 from gpuprobe.serve.thread_pool import MOST_WAITING, Lane, Later
 from gpuprobe.units import MIB
@@ -85,9 +85,9 @@ def start():
 
 
 def test_a_connection_serves_one_request_after_another(start):
-    client = start().connect(b"HEAD /a HTTP/1.1\r\n\r\n")
+    client = start().connect(b"HEAD /a HTTP/1.1\r\nHost: x\r\n\r\n")
     assert reply(client, "HEAD") == (200, b"")
-    client.sendall(b"POST /b?x=1 HTTP/1.1\r\ncontent-LENGTH:  3 \r\n\r\nabc\r\n")
+    client.sendall(b"POST /b?x=1 HTTP/1.1\r\nHost: x\r\ncontent-LENGTH:  3 \r\n\r\nabc\r\n")
     assert reply(client) == (200, b"/babc")
     client.sendall(b"GET http://host:1/c HTTP/1.0\r\n\r\n")
     assert reply(client) == (200, b"/c")
@@ -97,13 +97,13 @@ def test_a_connection_serves_one_request_after_another(start):
 def test_a_request_may_come_a_byte_at_a_time(start):
     client = start().connect()
     client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    for byte in b"POST /a HTTP/1.1\r\nContent-Length: 2\r\n\r\nbc":
+    for byte in b"POST /a HTTP/1.1\r\nHost: x\r\nContent-Length: 2\r\n\r\nbc":
         client.send(bytes([byte]))
     assert reply(client) == (200, b"/abc")
 
 
 def test_a_client_that_asks_is_told_to_send_its_body(start):
-    client = start().connect(b"POST /a HTTP/1.1\r\nContent-Length: 1\r\nExpect: 100-continue\r\n\r\n")
+    client = start().connect(b"POST /a HTTP/1.1\r\nHost: x\r\nContent-Length: 1\r\nExpect: 100-continue\r\n\r\n")
     assert client.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
     client.sendall(b"b")
     assert reply(client) == (200, b"/ab")
@@ -117,17 +117,17 @@ def test_pipelining_gets_one_answer_and_a_close(start):
 
 REFUSED = {
     "no request": (b"hello\r\n\r\n", 400),
-    "bare line feeds": (b"GET / HTTP/1.1\n\n", 400),
+    "no host": (b"GET / HTTP/1.1\r\n\r\n", 400),
     "TLS": (b"\x16\x03\x01\x02\x00", 400),
-    "space before a colon": (b"GET / HTTP/1.1\r\nContent-Length : 1\r\n\r\n", 400),
-    "negative length": (b"POST / HTTP/1.1\r\nContent-Length: -1\r\n\r\n", 400),
-    "two lengths": (b"POST / HTTP/1.1\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\nab", 400),
-    "chunks": (b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n", 411),
-    "absurd length": (b"POST / HTTP/1.1\r\nContent-Length: " + b"9" * 5000 + b"\r\n\r\n", 413),
-    "large body": (b"POST / HTTP/1.1\r\nContent-Length: 8000000\r\n\r\n" + bytes(8_000_000), 413),
-    "long header": (b"GET / HTTP/1.1\r\nA: " + b"a" * 100_000, 431),
-    "many headers": (b"GET / HTTP/1.1\r\n" + b"A: b\r\n" * 101 + b"\r\n", 431),
-    "only blank lines": (b"\r\n" * 20_000, 431),
+    "space before a colon": (b"GET / HTTP/1.1\r\nHost: x\r\nContent-Length : 1\r\n\r\n", 400),
+    "negative length": (b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: -1\r\n\r\n", 400),
+    "two lengths": (b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\nab", 400),
+    "chunks": (b"POST / HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n", 411),
+    "absurd length": (b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: " + b"9" * 5000 + b"\r\n\r\n", 400),
+    "large body": (b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 8000000\r\n\r\n" + bytes(8_000_000), 413),
+    "long header": (b"GET / HTTP/1.1\r\nHost: x\r\nA: " + b"a" * 100_000, 431),
+    "many headers": (b"GET / HTTP/1.1\r\nHost: x\r\n" + b"A: b\r\n" * 101 + b"\r\n", 431),
+    "only blank lines": (b"\r\n" * 20_000, 400),
 }
 
 
@@ -139,18 +139,20 @@ def test_a_bad_request_is_refused(start, case):
 
 
 def test_a_body_at_the_limit_is_read(start):
-    request = b"POST / HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % LARGEST_BODY + bytes(LARGEST_BODY)
+    request = b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % LARGEST_BODY + bytes(LARGEST_BODY)
     assert reply(start().connect(request)) == (200, b"/" + bytes(LARGEST_BODY))
 
 
-pieces = st.sampled_from([b"GET / HTTP/1.1\r\n", b"Content-Length:", b"\r\n", b"\r\n\r\n", b"7", b"\xb2", b" ", b":"])
+pieces = st.sampled_from(
+    [b"GET / HTTP/1.1\r\nHost: x\r\n", b"Content-Length:", b"\r\n", b"\r\n\r\n", b"7", b"\xb2", b" ", b":"]
+)
 
 
 @given(st.lists(pieces | st.binary(max_size=3)).map(b"".join))
 def test_any_bytes_are_a_request_an_unfinished_one_or_refused(data):
     with contextlib.suppress(RefusedError):
-        if parts := split_request(b"POST / HTTP/1.1\r\n" + data):
-            assert 0 <= parts[0].length <= LARGEST_BODY
+        if request := Exchange().read(b"POST / HTTP/1.1\r\nHost: x\r\n" + data):
+            assert len(request.body) == int(request.headers.get("content-length", 0))
 
 
 def test_idle_and_half_sent_connections_cannot_keep_a_scrape_out(start):
