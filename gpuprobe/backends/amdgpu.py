@@ -16,7 +16,7 @@ from gpuprobe.backends.base import (
     read_text,
     scaled,
 )
-from gpuprobe.backends.process_owners import Tenants
+from gpuprobe.backends.process_owners import ProcessOwners
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _HOTSPOT_BIT, _HOT_CELSIUS = 1 << 36, 100
 class Reader:
     def __init__(self, request: Request) -> None:
         self._watching = request.get("watch", False)
-        self._tenants = Tenants()
+        self._owners = ProcessOwners()
         self._generation: object = None
         self._units: list[Unit] = []
 
@@ -42,8 +42,8 @@ class Reader:
             self._cards_changed()
         if not self._units:
             raise AbsentError("amdgpu drives no card that this process may use", may_arrive=True)
-        self._tenants.next_poll()
-        holders = _holders()
+        self._owners.next_poll()
+        holders = _processes()
         return {
             "devices": [self._read(unit, holders, request.get("sensors", False)) for unit in self._units],
             "display_only": [unit.identity["uuid"] for unit in self._units if unit.gpu_id is None],
@@ -58,7 +58,7 @@ class Reader:
         held = None if holders is None or unit.gpu_id is None else holders.get(unit.gpu_id, {})
         device = unit.identity | self._memory(unit, held)
         if held is not None:
-            device["processes"] = [self._tenants.process(pid, size) for pid, size in sorted(held.items())]
+            device["processes"] = [self._owners.process(pid, size) for pid, size in sorted(held.items())]
         # Its memory counters are the driver's, and reading them does not wake it.
         if self._watching and unit.may_sleep and pci.is_asleep(unit.folder):
             device["problems"] = [*device.get("problems", ()), pci.ASLEEP]
@@ -109,7 +109,7 @@ class Reader:
         }
 
 
-def _holders() -> dict[int, dict[int, int | None]] | None:
+def _processes() -> dict[int, dict[int, int | None]] | None:
     """KFD's id for a device -> PID -> bytes. ROCm SMI gives only a process's sum over all cards."""
     try:
         pids = list(filter(str.isdecimal, os.listdir(f"{KFD}/proc")))

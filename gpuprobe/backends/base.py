@@ -27,7 +27,7 @@ class AbsentError(Exception):
 
 
 class DownError(Exception):
-    """There is, or may be, and it cannot be read."""
+    """This backend's hardware is, or may be, present, and cannot be read."""
 
 
 def read_bytes(path: str) -> bytes | None:

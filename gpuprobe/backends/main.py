@@ -1,4 +1,4 @@
-"""A worker's life: answer each request on standard input, until the parent closes it or dies."""
+"""A worker's entry point. It answers each request on standard input, until the parent closes it or dies."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _die_with(parent: int) -> None:
 
 
 def _stop_between_calls() -> None:
-    """Python runs a handler only once a library call returns, so that none is cut off holding a shared lock."""
+    """Handle SIGTERM in Python, which waits for a library call to return, so that none dies holding a shared lock."""
     # The public module would add its enums to every start.
     import _signal  # type: ignore[import-not-found]
 

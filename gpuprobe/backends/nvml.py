@@ -7,8 +7,8 @@ import time
 from gpuprobe.backends import nvml_fields as fields
 from gpuprobe.backends import pci
 from gpuprobe.backends.base import AbsentError, DownError
-from gpuprobe.backends.nvml_binding import MISMATCH, CardError, ask, nv, sort_out
-from gpuprobe.backends.process_owners import Tenants
+from gpuprobe.backends.nvml_binding import MISMATCH, CardError, ask, error_code, nv
+from gpuprobe.backends.process_owners import ProcessOwners
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Card:
         place = ask(nv.nvmlDeviceGetPciInfo, handle)
         capability = ask(nv.nvmlDeviceGetCudaComputeCapability, handle)
         address = pci.address(place.domain, place.bus, place.device) if place else None
-        self.identity = _nameless(index) | {
+        self.identity = _unidentified(index) | {
             "uuid": ask(nv.nvmlDeviceGetUUID, handle) or f"NVIDIA-{address or index}",
             "name": ask(nv.nvmlDeviceGetName, handle) or "unknown",
             "pci_bus_id": address,
@@ -41,7 +41,7 @@ class Card:
 class Reader:
     def __init__(self, request: Request) -> None:
         self._watching = request.get("watch", False)
-        self._tenants = Tenants()
+        self._owners = ProcessOwners()
         memory = request.get("memory") or {}
         # Index -> who a card's devices were, so that a lost card keeps its name.
         self._last_seen: dict[int, list[Reading]] = memory.get("last_seen", {})
@@ -63,7 +63,7 @@ class Reader:
         if self._faulty_since and time.monotonic() > self._faulty_since + _REINITIALISE_SECONDS:
             ask(nv.nvmlShutdown)
             self._initialise()
-        self._tenants.next_poll()
+        self._owners.next_poll()
         self._count_xids()
         if (count := ask(nv.nvmlDeviceGetCount)) is None:
             raise DownError("NVML cannot count the cards")
@@ -93,7 +93,7 @@ class Reader:
                 handle = nv.nvmlDeviceGetHandleByIndex(index)
             except nv.NVMLError as error:
                 # CUDA does not number the cards that this process may not open.
-                if sort_out(error) == nv.NVML_ERROR_NO_PERMISSION:
+                if error_code(error) == nv.NVML_ERROR_NO_PERMISSION:
                     return []
                 raise CardError(f"NVML cannot open it: {error}") from None
             if card is None or card.key != _key(handle):
@@ -104,7 +104,7 @@ class Reader:
             return self._read_card(handle, card.identity, request)
         except CardError as error:
             state = {"up": False, "healthy": False, "problems": [str(error)]}
-            return [identity | state for identity in self._last_seen.get(index) or [_nameless(index)]]
+            return [identity | state for identity in self._last_seen.get(index) or [_unidentified(index)]]
 
     def _read_card(self, handle: object, identity: Reading, request: Request) -> list[Reading]:
         mode = ask(nv.nvmlDeviceGetMigMode, handle)
@@ -121,7 +121,7 @@ class Reader:
             if not sliced:
                 device |= {"ecc_errors": ecc, **(fields.sensors(part) if request.get("sensors") else {})}
             # Memory comes last, so that whatever a listed process holds has left `free`.
-            device["processes"] = fields.processes(part, self._tenants)
+            device["processes"] = fields.processes(part, self._owners)
             memory = fields.memory(part, who)
             devices.append(device | memory | {"problems": [*faults, *memory.get("problems", ())]})
         return devices
@@ -152,12 +152,12 @@ def _slices(card: object, identity: Reading) -> list[tuple[object, Reading]]:
     return found
 
 
-def _nameless(index: int) -> Reading:
+def _unidentified(index: int) -> Reading:
     return {"uuid": f"NVIDIA-{index}", "index": index, "name": "unknown", "vendor": "nvidia"}
 
 
 def _key(handle: object) -> bytes:
-    """A handle is a pointer, and its bytes are the address."""
+    """A handle's address, by which handles can be compared."""
     return bytes(handle)  # type: ignore[call-overload,no-any-return]
 
 

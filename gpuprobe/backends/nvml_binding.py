@@ -29,7 +29,7 @@ try:
 finally:
     del sys.modules["ctypes.util"]
 
-__all__ = ["MISMATCH", "CardError", "ask", "ask_either", "nv", "running", "sort_out"]
+__all__ = ["MISMATCH", "CardError", "ask", "ask_either", "error_code", "nv", "running"]
 
 MISMATCH = "the NVIDIA library and the loaded driver are different versions"
 _DRIVER_FAULTS = {
@@ -53,8 +53,8 @@ class CardError(Exception):
     """One card is out of action."""
 
 
-def sort_out(error: Any) -> int:
-    """The error's code, when it concerns only the call that gave it."""
+def error_code(error: Any) -> int:
+    """The error's code. Raises CardError or DownError when it means that the card or the driver has failed."""
     if error.value in _CARD_FAULTS:
         raise CardError(_CARD_FAULTS[error.value])
     if error.value in _DRIVER_FAULTS:
@@ -67,7 +67,7 @@ def ask(function: Callable[..., Any], *arguments: object) -> Any:
     try:
         return function(*arguments)
     except nv.NVMLError as error:
-        sort_out(error)
+        error_code(error)
     except UnicodeDecodeError:
         pass
     return None
@@ -94,7 +94,7 @@ def running(handle: object, kind: str) -> dict[int, int | None] | None:
             break
         _process_buffer = ctypes.create_string_buffer(2 * max(len(_process_buffer), count.value * layout.size))
     if status != nv.NVML_SUCCESS:
-        sort_out(nv.NVMLError(status))
+        error_code(nv.NVMLError(status))
         return None
     entries = layout.iter_unpack(memoryview(_process_buffer)[: count.value * layout.size])
     return {pid: None if size == _NOT_AVAILABLE else size for pid, size in entries}

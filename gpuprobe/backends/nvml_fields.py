@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from gpuprobe.backends.base import host_memory, known, scaled
-from gpuprobe.backends.nvml_binding import ask, ask_either, nv, running, sort_out
+from gpuprobe.backends.nvml_binding import ask, ask_either, error_code, nv, running
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuprobe.backends.base import Reading
-    from gpuprobe.backends.process_owners import Tenants
+    from gpuprobe.backends.process_owners import ProcessOwners
 
 _COMPUTE_MODES = {0: "default", 1: "exclusive_process", 2: "prohibited", 3: "exclusive_process"}
 # Being idle, and the clocks that an operator set, are not throttling.
@@ -41,7 +41,7 @@ def memory(handle: object, identity: Reading) -> Reading:
         try:
             figures = nv.nvmlDeviceGetMemoryInfo(handle)
         except nv.NVMLError as error:
-            if sort_out(error) != nv.NVML_ERROR_NOT_SUPPORTED or not _is_integrated(identity):
+            if error_code(error) != nv.NVML_ERROR_NOT_SUPPORTED or not _is_integrated(identity):
                 return {"problems": [f"NVML gives no memory figures for it: {error}"]}
             total, free = host_memory()
             used = None if total is None or free is None else total - free
@@ -59,14 +59,14 @@ def compute_mode(handle: object) -> str | None:
     return _COMPUTE_MODES.get(ask(nv.nvmlDeviceGetComputeMode, handle))
 
 
-def processes(handle: object, tenants: Tenants) -> list[Reading] | None:
+def processes(handle: object, owners: ProcessOwners) -> list[Reading] | None:
     if (compute := running(handle, "Compute")) is None:
         return None
     compute = (running(handle, "MPSCompute") or {}) | compute
-    found = [tenants.process(pid, size) for pid, size in compute.items()]
+    found = [owners.process(pid, size) for pid, size in compute.items()]
     # One that both computes and draws is in two lists, with its whole size in each.
     drawing = (running(handle, "Graphics") or {}).items()
-    return found + [tenants.process(pid, size) | {"graphics_only": True} for pid, size in drawing if pid not in compute]
+    return found + [owners.process(pid, size) | {"graphics_only": True} for pid, size in drawing if pid not in compute]
 
 
 def ecc_errors(handle: object) -> dict[str, int]:

@@ -34,7 +34,7 @@ _get_info = ctypes.CDLL(cl._cl.__file__).clGetDeviceInfo
 _get_info.argtypes = [ctypes.c_void_p, ctypes.c_uint, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_void_p]
 
 
-class Found:
+class PlatformDevice:
     """One device on one platform."""
 
     def __init__(self, platform: cl.Platform, device: cl.Device, position: int) -> None:
@@ -136,7 +136,7 @@ class Reader:
         return {"devices": devices, "detail": self._detail}
 
 
-def find_devices() -> tuple[list[Found], str | None]:
+def find_devices() -> tuple[list[PlatformDevice], str | None]:
     """Each device once, and what went wrong on the platforms that gave none."""
     try:
         platforms = cl.get_platforms()
@@ -144,24 +144,26 @@ def find_devices() -> tuple[list[Found], str | None]:
         if _code(error) != _PLATFORM_NOT_FOUND:
             raise DownError(str(error)) from None
         raise AbsentError("no OpenCL platform is installed") from None
-    found: list[Found] = []
+    found: list[PlatformDevice] = []
     failures = []
     for platform in platforms:
         try:
-            found += [Found(platform, device, position) for position, device in enumerate(platform.get_devices())]
+            found += [
+                PlatformDevice(platform, device, position) for position, device in enumerate(platform.get_devices())
+            ]
         except (cl.Error, UnicodeDecodeError) as error:
             if _code(error) != cl.status_code.DEVICE_NOT_FOUND:
                 failures.append(f"a platform failed: {error}")
     if not found:
         raise DownError("; ".join(failures)) if failures else AbsentError("no OpenCL platform has a device")
-    kept: list[Found] = []
+    kept: list[PlatformDevice] = []
     for each in sorted(found, key=lambda each: (each.type == "cpu", not each.on_own_platform)):
         if not any(_is_duplicate(each, other) for other in kept):
             kept.append(each)
     return kept, "; ".join(failures) or None
 
 
-def _is_duplicate(later: Found, kept: Found) -> bool:
+def _is_duplicate(later: PlatformDevice, kept: PlatformDevice) -> bool:
     if later.device.platform == kept.device.platform:
         # Partitions of one card can share a UUID and an address.
         return later.uuid == kept.uuid

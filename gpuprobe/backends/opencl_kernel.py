@@ -7,7 +7,7 @@ import warnings
 import pyopencl as cl
 
 from gpuprobe.backends.base import DownError
-from gpuprobe.backends.opencl import Found, find_devices
+from gpuprobe.backends.opencl import PlatformDevice, find_devices
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Reader:
         }
         return {"kernel": built}
 
-    def _choose(self, request: Request) -> Found:
+    def _choose(self, request: Request) -> PlatformDevice:
         digits, slot = request["uuid"].partition("-")[2], (request["pci_bus_id"] or "?").partition(".")[0]
         kin = [found for found in self._devices if found.vendor == request["vendor"] and found.type == "gpu"]
         matches = [found for found in self._devices if found.uuid.partition("-")[2] == digits]

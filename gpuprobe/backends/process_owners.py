@@ -21,7 +21,7 @@ _REMEMBER_SECONDS = 30
 _GPU_MAPPINGS = (b"/dev/nvidia", b"/libcuda.so", b"/dev/kfd", b"/dev/dri/")
 
 
-class Tenants:
+class ProcessOwners:
     def __init__(self, proc: str = "/proc", pod_logs: str = "/var/log/pods") -> None:
         self._proc, self._pod_logs = proc, pod_logs
         self._now: dict[int, tuple[float, Reading]] = {}

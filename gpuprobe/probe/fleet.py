@@ -67,7 +67,7 @@ class _Answer(msgspec.Struct):
 
 
 def _target_labels(host_info: Labels) -> Labels:
-    """Without the daemon's own, so those that Prometheus puts on all of its series."""
+    """The labels that Prometheus puts on all of a daemon's series: host_info's, less the daemon's own."""
     own = {f"exported_{name}" if f"exported_{name}" in host_info else name for name in ("host", "origin", "version")}
     return {name: value for name, value in host_info.items() if name not in own}
 

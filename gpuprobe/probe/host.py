@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from gpuprobe.backends.registry import BACKENDS, BACKENDS_OF, OPENCL, VENDOR_OF_BACKEND
 from gpuprobe.errors import InputError
 from gpuprobe.probe.merge import LIBCUDA, snapshot_of
-from gpuprobe.probe.presence import signs
-from gpuprobe.probe.source import Source, collect, dismiss
+from gpuprobe.probe.presence import driver_file_times
+from gpuprobe.probe.source import Source, collect, stop_all
 from gpuprobe.snapshot import Runtime, Snapshot
 from gpuprobe.text import did_you_mean
 
@@ -30,12 +30,12 @@ def probe_host(backends: Sequence[str] | None = None, timeout: float = DEFAULT_T
 
 
 class HostProbe:
-    """Keeps its workers from one snapshot to the next."""
+    """Reads this host's devices on demand, and keeps its workers from one snapshot to the next."""
 
     def __init__(self, backends: Sequence[str] | None = None, timeout: float = DEFAULT_TIMEOUT) -> None:
         self._backends = chosen_backends(backends)
         self._sources = {name: Source(name, timeout) for name in (*BACKENDS, LIBCUDA)}
-        self._signs: dict[str, object] = {}
+        self._file_times: dict[str, object] = {}
 
     def __enter__(self) -> HostProbe:
         return self
@@ -44,7 +44,7 @@ class HostProbe:
         self.close()
 
     def close(self) -> None:
-        dismiss(list(self._sources.values()))
+        stop_all(list(self._sources.values()))
 
     def prefetch(self, runtime: Runtime | None = None) -> None:
         """Start on the next snapshot, which is then quicker. It is read afresh if it comes much later."""
@@ -81,8 +81,10 @@ class HostProbe:
 
     def _is_still_absent(self, source: Source) -> bool:
         """`run` reads ten times a second, and must not start a worker each time to find nothing."""
-        before, self._signs[source.name] = self._signs.get(source.name), signs(source.name)
-        return source.state == "absent" and not source.reply.get("may_arrive") and before == self._signs[source.name]
+        before, self._file_times[source.name] = self._file_times.get(source.name), driver_file_times(source.name)
+        return (
+            source.state == "absent" and not source.reply.get("may_arrive") and before == self._file_times[source.name]
+        )
 
     def _read(self, names: Iterable[str], *, sensors: bool) -> None:
         sources = [self._sources[name] for name in names]
@@ -90,5 +92,5 @@ class HostProbe:
         collect(sources)
 
     def _snapshot_of(self, asked: Sequence[str]) -> Snapshot:
-        """An earlier answer from a backend that was not asked this time would be stale."""
+        """The snapshot from the backends in `asked`. Another's earlier answer would be stale."""
         return snapshot_of({name: each if name in asked else Source(name, 0) for name, each in self._sources.items()})

@@ -8,7 +8,7 @@ import msgspec
 
 from gpuprobe.errors import CannotTellError
 from gpuprobe.kernel import BuiltKernel
-from gpuprobe.probe.source import Source, collect, dismiss
+from gpuprobe.probe.source import Source, collect, stop_all
 from gpuprobe.snapshot import Device
 from gpuprobe.text import read_text
 from gpuprobe.units import MIB
@@ -31,7 +31,7 @@ def build_kernel(device: Device, source_path: str | os.PathLike[str], name: str,
         builder.ask(request)
         collect([builder])
     finally:
-        dismiss([builder])
+        stop_all([builder])
     if builder.state != "up":
         raise CannotTellError(f"{os.path.basename(source_path)} could not be built on {device.label}: {builder.detail}")
     return msgspec.convert(builder.reply["kernel"], BuiltKernel)

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from gpuprobe.backends.registry import BACKENDS, VENDOR_OF_BACKEND
 from gpuprobe.probe.host import DEFAULT_TIMEOUT, chosen_backends
 from gpuprobe.probe.merge import LIBCUDA, native_uuids, only_opencl_knows_free, snapshot_of
-from gpuprobe.probe.presence import signs
-from gpuprobe.probe.source import Source, dismiss, wait_for_news
+from gpuprobe.probe.presence import driver_file_times
+from gpuprobe.probe.source import Source, stop_all, wait_for_sources
 from gpuprobe.snapshot import Snapshot
 
 _REQUEST = {"watch": True, "sensors": True}
@@ -31,7 +31,7 @@ class _Retry:
 
     def __init__(self, backend: str) -> None:
         self._backend = backend
-        self._signs: object = None
+        self._file_times: object = None
         self._failing_since = self._tried_at = -math.inf
 
     def due(self, source: Source, now: float) -> bool:
@@ -42,8 +42,8 @@ class _Retry:
             pause = _ABSENT_RETRY
         else:
             pause = min((self._tried_at - self._failing_since) * _RETRY_SHARE, _LONGEST_RETRY)
-        if (current := signs(self._backend)) != self._signs:
-            self._signs, self._failing_since = current, now
+        if (current := driver_file_times(self._backend)) != self._file_times:
+            self._file_times, self._failing_since = current, now
         elif now < self._tried_at + pause:
             return False
         self._tried_at = now
@@ -109,46 +109,46 @@ class Monitor:
                     replace(each, **failed) if each.name in self._retries else each for each in self.snapshot.backends
                 )
                 self._publish(replace(self.snapshot, time=time.time(), devices=(), backends=tuple(down)))
-                dismiss(list(self._sources.values()))
+                stop_all(list(self._sources.values()))
                 self._sources = {name: Source(name, source.timeout) for name, source in self._sources.items()}
                 self._limits_read_for, self._retries = {}, {name: _Retry(name) for name in self._retries}
-                wait_for_news((), time.monotonic() + self._interval, self._wake)
-        dismiss(list(self._sources.values()))
+                wait_for_sources((), time.monotonic() + self._interval, self._wake)
+        stop_all(list(self._sources.values()))
 
     def _poll(self) -> None:
         sources = list(self._sources.values())
         next_round, publish_at = time.monotonic(), math.inf
         while not self._stopping:
-            news = [source for source in sources if source.advance() and self._is_news(source)]
+            changed = [source for source in sources if source.advance() and self._has_changed(source)]
             now = time.monotonic()
             refreshed = False
             if now >= next_round:
                 next_round = max(next_round + self._interval, now + self._interval / 2)
                 refreshed = self._start_round(now)
-            if news or refreshed:
-                failed = any(source.state == "down" for source in news)
+            if changed or refreshed:
+                failed = any(source.state == "down" for source in changed)
                 publish_at = min(publish_at, now if failed else now + _GATHER_SECONDS)
             if publish_at < math.inf and (now >= publish_at or not any(source.awaited for source in sources)):
                 publish_at = math.inf
                 self._update()
-            wait_for_news(sources, min(next_round, publish_at), self._wake)
+            wait_for_sources(sources, min(next_round, publish_at), self._wake)
 
-    def _is_news(self, source: Source) -> bool:
+    def _has_changed(self, source: Source) -> bool:
         return source.name == LIBCUDA or source.backend not in self.snapshot.backends
 
     def _start_round(self, now: float) -> bool:
-        """Ask each backend that is due. True if there is news that needs no worker's answer."""
-        news = False
+        """Ask each backend that is due. True if the snapshot has changed without any worker's answer."""
+        changed = False
         for name, retry in self._retries.items():
             source = self._sources[name]
             if name == "opencl" and source.state == "up" and not only_opencl_knows_free(self._sources):
                 # Its limits stand, and a CPU device's free memory is read without it.
                 source.last_success = time.time()
-                news |= not any(each.awaited and each.state == "up" for each in self._sources.values())
+                changed |= not any(each.awaited and each.state == "up" for each in self._sources.values())
             elif not source.busy and retry.due(source, now):
                 source.ask(_REQUEST)
-                news |= self._is_news(source)
-        return news
+                changed |= self._has_changed(source)
+        return changed
 
     def _update(self) -> None:
         self._publish(snapshot_of(self._sources))
@@ -167,7 +167,7 @@ class Monitor:
             self._read_limits(libcuda, uuids)
 
     def _read_limits(self, source: Source, uuids: Sequence[str]) -> None:
-        """With a new worker, since a runtime lists its devices only once."""
+        """Read the limits again if the devices have changed. It takes a new worker, as a runtime lists them once."""
         if self._limits_read_for.get(source.name) != uuids and not source.busy:
             if source.resident:
                 source.release()

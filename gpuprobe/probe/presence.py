@@ -1,4 +1,4 @@
-"""Signs of a backend's hardware that cost a `stat`, so that no worker is started to find nothing."""
+"""Cheap checks for a new driver or library, so that no worker is started while there is none."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 from gpuprobe.backends.registry import VENDOR_OF_BACKEND
 
 
-def signs(backend: str) -> tuple[int | None, ...]:
+def driver_file_times(backend: str) -> tuple[int | None, ...]:
     """A value that changes when the backend's driver or library comes or goes."""
     vendor = VENDOR_OF_BACKEND.get(backend)
     paths = vendor.watched_paths() if vendor else [opencl_vendors_folder()]

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuprobe.errors import InputError
-from gpuprobe.probe.sanity import believable
+from gpuprobe.probe.validation import validated
 from gpuprobe.snapshot import Device, Snapshot
 from gpuprobe.text import decode, read_bytes
 from gpuprobe.units import MIB
@@ -56,7 +56,7 @@ def parse_snapshot(data: bytes, source: str) -> Snapshot:
 
 
 def _restored(device: Device) -> Device:
-    device = believable(device)
+    device = validated(device)
     if device.leased_bytes and device.unclaimed_bytes is None:
         # With no word of what the leases have claimed, all of it may be still to come.
         return replace(device, unclaimed_bytes=device.leased_bytes)

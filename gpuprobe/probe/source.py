@@ -11,7 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from gpuprobe.backends.registry import VENDOR_OF_BACKEND
-from gpuprobe.probe.sanity import believable
+from gpuprobe.probe.validation import validated
 from gpuprobe.probe.worker import GRACE_SECONDS, Worker
 from gpuprobe.snapshot import Backend, Device
 
@@ -101,7 +101,7 @@ class Source:
         self._give_up_at = self._asked_at + (self._start_seconds if self._starting else self.timeout)
 
     def advance(self) -> bool:
-        """Take in what the worker has done, and what the clock has. True if there is news."""
+        """Handle the worker's reply, its exit or a missed deadline. True if the state or the reading changed."""
         if (worker := self._worker) is None:
             return False
         reply = worker.receive()
@@ -111,7 +111,7 @@ class Source:
             worker.close()
             self._worker, self._stopped_at = None, math.inf
             if self._asked_at is not None:
-                self._conclude("down", worker.cause_of_death())
+                self._conclude("down", worker.exit_reason())
                 return True
             return False
         now = time.monotonic()
@@ -134,7 +134,7 @@ class Source:
             self.ask(self._request)
             return False
         try:
-            self.devices = [believable(device) for device in msgspec.convert(reply.get("devices", ()), list[Device])]
+            self.devices = [validated(device) for device in msgspec.convert(reply.get("devices", ()), list[Device])]
         except msgspec.ValidationError as error:
             self._conclude("down", f"its reading makes no sense: {error}")
             return True
@@ -152,7 +152,7 @@ class Source:
             self.release()
 
     def release(self) -> None:
-        """Let the worker go. The last answer stands."""
+        """Stop the worker, and keep its last answer."""
         self._asked_at, self._deadline, self._give_up_at = None, math.inf, math.inf
         if self._worker is not None and not self._worker.stopping:
             self._worker.stop()
@@ -164,7 +164,7 @@ class Source:
             self._worker = None
 
     def watch(self) -> tuple[Sequence[int], float]:
-        """The descriptors that bring news, and when to look even if they do not."""
+        """The descriptors to wait on, and the monotonic time at which to call `advance` regardless."""
         due = min(self._deadline, self._give_up_at)
         if self._worker is None:
             return (), due
@@ -176,7 +176,7 @@ class Source:
         return self._worker.descriptors, min(due, max(self._stopped_at + GRACE_SECONDS, now + _STUCK_SECONDS))
 
 
-def wait_for_news(sources: Iterable[Source], until: float = math.inf, also: int | None = None) -> None:
+def wait_for_sources(sources: Iterable[Source], until: float = math.inf, also: int | None = None) -> None:
     """Sleep until a source should be advanced, the monotonic time `until`, or input on the descriptor `also`."""
     poller = select.poll()
     if also is not None:
@@ -192,18 +192,18 @@ def wait_for_news(sources: Iterable[Source], until: float = math.inf, also: int 
 def collect(sources: Sequence[Source]) -> None:
     """Wait until each source has answered or missed its deadline."""
     while any(source.awaited for source in sources):
-        wait_for_news(sources)
+        wait_for_sources(sources)
         for source in sources:
             source.advance()
 
 
-def dismiss(sources: Sequence[Source]) -> None:
+def stop_all(sources: Sequence[Source]) -> None:
     """End every worker, and wait for all but those that even SIGKILL does not end."""
     for source in sources:
         source.release()
     until = time.monotonic() + GRACE_SECONDS + 2 * _STUCK_SECONDS
     while not all(source.gone for source in sources) and time.monotonic() < until:
-        wait_for_news(sources, until)
+        wait_for_sources(sources, until)
         for source in sources:
             source.advance()
     for source in sources:

@@ -15,7 +15,7 @@ from gpuprobe.backends.registry import VARIABLES
 GRACE_SECONDS = 1.0
 
 _SIGKILL, _SIGTERM = 9, 15
-_LAST_WORDS = 2000
+_STDERR_TAIL = 2000
 # Without `site`, a worker starts sooner and is smaller. It is told where our packages are.
 _START = (
     "import sys; sys.path = [*filter(None, sys.path), *sys.argv[3:]]\n"
@@ -30,7 +30,7 @@ _SETTINGS = {
 
 
 class Worker:
-    """The kernel kills it when the thread that started it ends."""
+    """A process that runs one backend's reader. The kernel kills it when the thread that started it ends."""
 
     def __init__(self, backend: str) -> None:
         paths = [*filter(None, sys.path), os.path.dirname(os.path.dirname(gpuprobe.__file__))]
@@ -40,7 +40,7 @@ class Worker:
         try:
             for _ in range(3):
                 descriptors += os.pipe()
-            stdin, self._requests, self._replies, stdout, self._noise, stderr = descriptors
+            stdin, self._requests, self._replies, stdout, self._stderr, stderr = descriptors
             self.pid = os.posix_spawn(
                 sys.executable,
                 [sys.executable, "-S", "-c", _START, backend, str(os.getpid()), *paths],
@@ -55,12 +55,12 @@ class Worker:
             raise
         for descriptor in (stdin, stdout, stderr):
             os.close(descriptor)
-        for descriptor in (self._requests, self._replies, self._noise):
+        for descriptor in (self._requests, self._replies, self._stderr):
             os.set_blocking(descriptor, False)
         # What the caller should wait on. It empties when the worker ends.
-        self.descriptors = [self._replies, self._noise]
+        self.descriptors = [self._replies, self._stderr]
         self._received = bytearray()
-        self._unsent = self._last_words = b""
+        self._unsent = self._stderr_tail = b""
         self._kill_at: float | None = None
         self._status: int | None = None
 
@@ -95,7 +95,7 @@ class Worker:
         if self.sending:
             self._flush()
         self._received += self._drain(self._replies)
-        self._last_words = (self._last_words + self._drain(self._noise))[-_LAST_WORDS:]
+        self._stderr_tail = (self._stderr_tail + self._drain(self._stderr))[-_STDERR_TAIL:]
         size = int.from_bytes(self._received[:4], "little")
         if len(self._received) < 4 + size:
             return None
@@ -144,10 +144,10 @@ class Worker:
         while self.descriptors:
             os.close(self.descriptors.pop())
 
-    def cause_of_death(self) -> str:
+    def exit_reason(self) -> str:
         import signal
 
         status = self._status or 0
         how = f"crashed ({signal.strsignal(-status) or -status})" if status < 0 else f"exited with status {status}"
-        words = self._last_words.decode(errors="replace").strip().rpartition("\n")[2]
+        words = self._stderr_tail.decode(errors="replace").strip().rpartition("\n")[2]
         return f"its worker {how}{words and ': ' + words[:200]}"

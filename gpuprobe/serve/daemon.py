@@ -50,7 +50,7 @@ def serve(settings: Settings, log: Log) -> None:
 
     with ExitStack() as stack:
         server = stack.enter_context(Server(routes, log))
-        scheme = "http" if settings.web_config is None else _guard(server, settings.web_config, log)
+        scheme = "http" if settings.web_config is None else _watch_web_config(server, settings.web_config, log)
         listener = stack.enter_context(listen(settings.listen))
         signal.set_wakeup_fd(server.waker.fileno(), warn_on_full_buffer=False)
         stack.callback(signal.set_wakeup_fd, -1)
@@ -83,18 +83,18 @@ def _metrics(settings: Settings) -> list[Metric]:
     return metrics
 
 
-def _guard(server: Server, path: str, log: Log) -> str:
+def _watch_web_config(server: Server, path: str, log: Log) -> str:
     """Put the web configuration in force, and keep it so. Returns the URL scheme."""
-    from gpuprobe.serve.guard import Guard
+    from gpuprobe.serve.web_config_watcher import WebConfigWatcher
 
-    guard = Guard(path, server, log)
+    watcher = WebConfigWatcher(path, server, log)
 
     def check() -> None:
         time.sleep(_CHECK_FILES_SECONDS)
-        guard.refresh()
+        watcher.refresh()
 
-    _repeat("guard", check, threading.Event(), log)
-    return "https" if guard.config.tls else "http"
+    _repeat("web configuration's watcher", check, threading.Event(), log)
+    return "https" if watcher.config.tls else "http"
 
 
 def _repeat(name: str, step: Callable[[], None], stopped: threading.Event, log: Log) -> None:

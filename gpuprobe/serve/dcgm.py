@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from gpuprobe.serve.metrics import Key, Kind, Metric, Scene, Series, label
+from gpuprobe.serve.metrics import Key, Kind, Metric, PageData, Series, label
 from gpuprobe.snapshot import Device
 from gpuprobe.units import MIB
 
@@ -25,17 +25,17 @@ def _key(device: Device, host: str) -> Key:
 
 
 class _Keys:
-    """The labels of each GPU, worked out once a scene for all the metrics."""
+    """The labels of each GPU, worked out once a page for all the metrics."""
 
     def __init__(self) -> None:
-        self._scene: Scene | None = None
+        self._data: PageData | None = None
         self._gpus: list[tuple[Key, Device]] = []
 
-    def of(self, scene: Scene) -> list[tuple[Key, Device]]:
-        if scene is not self._scene:
-            snapshot = scene.snapshot
+    def of(self, data: PageData) -> list[tuple[Key, Device]]:
+        if data is not self._data:
+            snapshot = data.snapshot
             self._gpus = [(_key(device, snapshot.host), device) for device in snapshot.devices if device.type == "gpu"]
-            self._scene = scene
+            self._data = data
         return self._gpus
 
 
@@ -62,8 +62,8 @@ def dcgm_metrics() -> tuple[Metric, ...]:
     keys = _Keys()
 
     def field(name: str, help: str, value: Callable[[Device], float | None], kind: Kind = "gauge") -> Metric:
-        def read(scene: Scene) -> Series:
-            return {key: found for key, device in keys.of(scene) if (found := value(device)) is not None}
+        def read(data: PageData) -> Series:
+            return {key: found for key, device in keys.of(data) if (found := value(device)) is not None}
 
         return Metric(f"DCGM_FI_DEV_{name}", help, _LABELS, read, kind)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import prometheus_client
 from prometheus_client.openmetrics.exposition import generate_latest
 
-from gpuprobe.serve.metrics import Key, Metric, Scene, Series
+from gpuprobe.serve.metrics import Key, Metric, PageData, Series
 
 TEXT = "text/plain; version=0.0.4; charset=utf-8"
 OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
@@ -38,8 +38,8 @@ class _Family:
     def _header(self, name: str, kind: str) -> bytes:
         return f"# HELP {name} {self._metric.help}\n# TYPE {name} {kind}\n".encode()
 
-    def update(self, scene: Scene) -> None:
-        series = self._metric.read(scene)
+    def update(self, data: PageData) -> None:
+        series = self._metric.read(data)
         if series == self._series:
             return
         if list(series) != list(self._templates):
@@ -59,18 +59,18 @@ class _Family:
 
 
 class Exposition:
-    """Writes one scene after another. For one thread at a time."""
+    """Writes pages of metrics, reusing the lines that have not changed. For one thread at a time."""
 
     def __init__(self, metrics: Iterable[Metric]) -> None:
         self._families = [_Family(metric) for metric in metrics]
-        self._scene: Scene | None = None
+        self._data: PageData | None = None
 
-    def write(self, scene: Scene, content_type: str) -> bytes:
-        if scene is not self._scene:
-            self._scene = None
+    def write(self, data: PageData, content_type: str) -> bytes:
+        if data is not self._data:
+            self._data = None
             for family in self._families:
-                family.update(scene)
-            self._scene = scene
+                family.update(data)
+            self._data = data
         parts = [
             part for family in self._families if family.lines for part in (family.headers[content_type], family.lines)
         ]

@@ -72,7 +72,7 @@ class Exchange:
             raise RefusedError(error.error_status_hint, f"the request cannot be read: {str(error)[:100]}") from None
         return None
 
-    def invitation(self) -> bytes:
+    def interim_response(self) -> bytes:
         """`100 Continue` if the client waits for it before it sends the body, and otherwise nothing."""
         go_on = h11.InformationalResponse(status_code=100, headers=[], reason="Continue")
         return self._http.send(go_on) if self._http.they_are_waiting_for_100_continue else b""

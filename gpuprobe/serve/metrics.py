@@ -25,11 +25,11 @@ class Metric(NamedTuple):
     name: str
     help: str
     labels: tuple[str, ...]
-    read: Callable[[Scene], Series]
+    read: Callable[[PageData], Series]
     kind: Kind = "gauge"
 
 
-class Scene:
+class PageData:
     """What one page of metrics is read from."""
 
     def __init__(self, snapshot: Snapshot, verdicts: Mapping[str, int]) -> None:
@@ -46,8 +46,8 @@ def _device(name: str, help: str, value: str | Callable[[Device], Any], kind: Ki
     """One series a device: a field of it, or a function of it."""
     get = attrgetter(value) if isinstance(value, str) else value
 
-    def read(scene: Scene) -> Series:
-        return {key: found for key, device in scene.devices if (found := get(device)) is not None}
+    def read(data: PageData) -> Series:
+        return {key: found for key, device in data.devices if (found := get(device)) is not None}
 
     return Metric(f"gpuprobe_{name}", help, OF_DEVICE, read, kind)
 
@@ -57,17 +57,17 @@ def _device_by(
 ) -> Metric:
     """Several series a device, told apart by the label `by`."""
 
-    def read(scene: Scene) -> Series:
-        return {(*key, each): value for key, device in scene.devices for each, value in values(device).items()}
+    def read(data: PageData) -> Series:
+        return {(*key, each): value for key, device in data.devices for each, value in values(device).items()}
 
     return Metric(f"gpuprobe_{name}", help, (*OF_DEVICE, by), read, kind)
 
 
 def _limit(field: str, help: str) -> Metric:
-    def read(scene: Scene) -> Series:
+    def read(data: PageData) -> Series:
         return {
             (*key, runtime): value
-            for key, device in scene.devices
+            for key, device in data.devices
             for runtime, limits in device.limits.items()
             if (value := getattr(limits, field)) is not None
         }
@@ -76,8 +76,8 @@ def _limit(field: str, help: str) -> Metric:
 
 
 def _backend(name: str, help: str, value: Callable[[Any], float | None]) -> Metric:
-    def read(scene: Scene) -> Series:
-        present = (backend for backend in scene.snapshot.backends if backend.state in ("up", "down"))
+    def read(data: PageData) -> Series:
+        present = (backend for backend in data.snapshot.backends if backend.state in ("up", "down"))
         return {(label(backend.name),): found for backend in present if (found := value(backend)) is not None}
 
     return Metric(f"gpuprobe_backend_{name}", help, ("backend",), read)
@@ -87,17 +87,17 @@ _DESCRIBED_BY = ("name", "vendor", "type", "pci_bus_id", "driver_version", "arch
 _description = attrgetter(*_DESCRIBED_BY)
 
 
-def _device_info(scene: Scene) -> Series:
+def _device_info(data: PageData) -> Series:
     return {
         (*key, *map(label, _description(device)), "true" if device.unified_memory else ""): 1
-        for key, device in scene.devices
+        for key, device in data.devices
     }
 
 
-def _work_item_sizes(scene: Scene) -> Series:
+def _work_item_sizes(data: PageData) -> Series:
     return {
         (*key, runtime, str(dimension)): size
-        for key, device in scene.devices
+        for key, device in data.devices
         for runtime, limits in device.limits.items()
         for dimension, size in enumerate(limits.max_work_item_sizes or ())
     }
@@ -107,21 +107,21 @@ def _compute_mode(device: Device) -> dict[str, float]:
     return {mode: mode == device.compute_mode for mode in _COMPUTE_MODES} if device.compute_mode else {}
 
 
-def _leases(scene: Scene) -> Series:
-    leased = [lease.uuid for lease in scene.snapshot.leases]
-    return {key: leased.count(device.uuid) for key, device in scene.devices if device.leased_bytes is not None}
+def _leases(data: PageData) -> Series:
+    leased = [lease.uuid for lease in data.snapshot.leases]
+    return {key: leased.count(device.uuid) for key, device in data.devices if device.leased_bytes is not None}
 
 
-_TENANT = ("user", "container", "pod", "slurm_job")
-_tenant = attrgetter(*_TENANT)
+_OWNER = ("user", "container", "pod", "slurm_job")
+_owner = attrgetter(*_OWNER)
 
 
-def _tenant_memory(scene: Scene) -> Series:
+def _owner_memory(data: PageData) -> Series:
     series: Series = {}
-    for key, device in scene.devices:
+    for key, device in data.devices:
         sizes: defaultdict[tuple[str | None, ...], list[Any]] = defaultdict(list)
         for process in device.processes or ():
-            sizes[_tenant(process)].append(process.used_bytes)
+            sizes[_owner(process)].append(process.used_bytes)
         for tenant, held in sizes.items():
             # A sum that left a process out would look complete.
             if None not in held:
@@ -129,8 +129,8 @@ def _tenant_memory(scene: Scene) -> Series:
     return series
 
 
-def _processes(scene: Scene) -> Iterator[tuple[Key, float]]:
-    for key, device in scene.devices:
+def _processes(data: PageData) -> Iterator[tuple[Key, float]]:
+    for key, device in data.devices:
         for process in device.processes or ():
             if process.used_bytes is not None:
                 yield (*key, str(process.pid), label(process.name), label(process.user)), process.used_bytes
@@ -143,13 +143,13 @@ def process_metrics(most: int) -> tuple[Metric, ...]:
             "gpuprobe_process_memory_bytes",
             "Device memory that one process holds.",
             (*OF_DEVICE, "pid", "name", "user"),
-            lambda scene: dict(sorted(heapq.nlargest(most, _processes(scene), key=lambda series: series[1]))),
+            lambda data: dict(sorted(heapq.nlargest(most, _processes(data), key=lambda series: series[1]))),
         ),
         Metric(
             "gpuprobe_process_series_omitted",
             "Per-process series left out because of the cap.",
             (),
-            lambda scene: {(): max(0, sum(1 for _ in _processes(scene)) - most)},
+            lambda data: {(): max(0, sum(1 for _ in _processes(data)) - most)},
         ),
     )
 
@@ -159,7 +159,7 @@ METRICS = (
         "gpuprobe_host_info",
         "The host, and whether its readings are live or replayed.",
         ("host", "origin", "version"),
-        lambda scene: {(label(scene.snapshot.host), scene.snapshot.origin, __version__): 1},
+        lambda data: {(label(data.snapshot.host), data.snapshot.origin, __version__): 1},
     ),
     _backend("up", "Whether the backend answered its last poll in time.", lambda backend: backend.state == "up"),
     _backend("last_success_timestamp_seconds", "When the backend last answered.", attrgetter("last_success")),
@@ -207,14 +207,14 @@ METRICS = (
     Metric(
         "gpuprobe_tenant_memory_bytes",
         "Device memory that one tenant's processes hold.",
-        (*OF_DEVICE, *_TENANT),
-        _tenant_memory,
+        (*OF_DEVICE, *_OWNER),
+        _owner_memory,
     ),
     Metric(
         "gpuprobe_preflight_total",
         "Verdicts that the API has given.",
         ("verdict",),
-        lambda scene: {(verdict,): count for verdict, count in scene.verdicts.items()},
+        lambda data: {(verdict,): count for verdict, count in data.verdicts.items()},
         "counter",
     ),
 )

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from gpuprobe.serve.exposition import OPENMETRICS, TEXT, Exposition
 from gpuprobe.serve.messages import Response, preferences
-from gpuprobe.serve.metrics import Metric, Scene
+from gpuprobe.serve.metrics import Metric, PageData
 from gpuprobe.snapshot import Snapshot
 
 # A form that was asked for this recently is written after each poll, so that no scrape waits for it.
@@ -34,8 +34,8 @@ def negotiate(accept: str, accept_encoding: str) -> Form:
     return Form(content_type, "gzip" in preferences(accept_encoding))
 
 
-class _Edition(NamedTuple):
-    scene: Scene
+class _Page(NamedTuple):
+    data: PageData
     expires: float
     responses: dict[Form, Response]
 
@@ -48,50 +48,48 @@ class Pages:
         self._writing = threading.RLock()
         self._wanted: dict[Form, float] = {}
         self._verdicts = {"fits": 0, "rejected": 0, "unknown": 0}
-        self._edition = _Edition(Scene(snapshot, self._verdicts), math.inf, {})
+        self._page = _Page(PageData(snapshot, self._verdicts), math.inf, {})
 
     @property
     def snapshot(self) -> Snapshot:
-        return self._current().scene.snapshot
+        return self._current().data.snapshot
 
     def metrics(self, form: Form) -> Response:
         self._wanted[form] = time.monotonic()
-        edition = self._current()
-        return edition.responses.get(form) or self._write(edition, form)
+        page = self._current()
+        return page.responses.get(form) or self._write(page, form)
 
     def publish(self, snapshot: Snapshot, expires: float) -> None:
         """`expires` is by `time.monotonic`."""
         with self._writing:
-            edition = _Edition(Scene(snapshot, self._verdicts), expires, {})
+            page = _Page(PageData(snapshot, self._verdicts), expires, {})
             recently = time.monotonic() - _WANTED_SECONDS
             for form, asked in self._wanted.copy().items():
                 if asked > recently:
-                    self._write(edition, form)
-            self._edition = edition
+                    self._write(page, form)
+            self._page = page
 
     def count(self, verdict: str) -> None:
         with self._writing:
             self._verdicts = self._verdicts | {verdict: self._verdicts[verdict] + 1}
-            self._edition = _Edition(Scene(self._edition.scene.snapshot, self._verdicts), self._edition.expires, {})
+            self._page = _Page(PageData(self._page.data.snapshot, self._verdicts), self._page.expires, {})
 
-    def _current(self) -> _Edition:
-        if time.monotonic() > self._edition.expires:
+    def _current(self) -> _Page:
+        if time.monotonic() > self._page.expires:
             with self._writing:
-                if time.monotonic() > self._edition.expires:
-                    self._edition = _Edition(
-                        Scene(withdrawn(self._edition.scene.snapshot), self._verdicts), math.inf, {}
-                    )
-        return self._edition
+                if time.monotonic() > self._page.expires:
+                    self._page = _Page(PageData(withdrawn(self._page.data.snapshot), self._verdicts), math.inf, {})
+        return self._page
 
-    def _write(self, edition: _Edition, form: Form) -> Response:
+    def _write(self, page: _Page, form: Form) -> Response:
         with self._writing:
-            body = self._exposition.write(edition.scene, form.content_type)
+            body = self._exposition.write(page.data, form.content_type)
         headers = [("Vary", "Accept, Accept-Encoding")]
         if form.gzip:
             compressor = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=_GZIP)
             body = compressor.compress(body) + compressor.flush()
             headers.append(("Content-Encoding", "gzip"))
-        response = edition.responses[form] = Response(200, body, form.content_type, tuple(headers))
+        response = page.responses[form] = Response(200, body, form.content_type, tuple(headers))
         return response
 
 

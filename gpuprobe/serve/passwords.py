@@ -10,16 +10,16 @@ import bcrypt
 
 from gpuprobe.serve.messages import Request, Response, plain
 from gpuprobe.serve.server import Handler
-from gpuprobe.serve.thread_pool import Lane, Later
+from gpuprobe.serve.work_queue import Deferred, WorkQueue
 
 _CHALLENGE = plain(401, "a user name and password are needed", ("WWW-Authenticate", 'Basic realm="gpuprobe"'))
 _BCRYPT_READS = 72
 _MOST_REMEMBERED = 1024
-_LANE = Lane("passwords")
+_QUEUE = WorkQueue("passwords")
 
 
 class Passwords:
-    """A hash takes tens of milliseconds, so it runs in a lane, and only the first time that credentials are seen."""
+    """A hash takes tens of milliseconds, so it runs in a queue, and only the first time that credentials are seen."""
 
     def __init__(self, users: dict[str, str], handler: Handler) -> None:
         self._hashes = {name.encode(): hashed.encode() for name, hashed in users.items()}
@@ -29,7 +29,7 @@ class Passwords:
         self._right: set[bytes] = set()
         self._wrong: set[bytes] = set()
 
-    def __call__(self, request: Request) -> Response | Later:
+    def __call__(self, request: Request) -> Response | Deferred:
         scheme, _, encoded = request.headers.get("authorization", "").partition(" ")
         try:
             credentials = binascii.a2b_base64(encoded) if scheme.lower() == "basic" else b""
@@ -40,7 +40,7 @@ class Passwords:
             return self._handler(request)
         if digest in self._wrong or b":" not in credentials:
             return _CHALLENGE
-        return Later(_LANE, lambda: self._handler(request) if self._check(credentials, digest) else _CHALLENGE)
+        return Deferred(_QUEUE, lambda: self._handler(request) if self._check(credentials, digest) else _CHALLENGE)
 
     def _check(self, credentials: bytes, digest: bytes) -> bool:
         if digest in self._right or digest in self._wrong:

@@ -12,7 +12,7 @@ from gpuprobe.probe.access import OLDEST_READING
 from gpuprobe.serve.messages import Request, Response, plain
 from gpuprobe.serve.pages import Pages, negotiate
 from gpuprobe.serve.status_page import status_page
-from gpuprobe.serve.thread_pool import Lane, Later
+from gpuprobe.serve.work_queue import Deferred, WorkQueue
 from gpuprobe.snapshot import Snapshot
 
 _READ = ("GET", "HEAD")
@@ -24,20 +24,23 @@ def _json(status: int, value: object) -> Response:
 
 class Routes:
     def __init__(self, pages: Pages, latest: Callable[[], Snapshot]) -> None:
-        """`latest` gives the last poll with the leases as they are now. It reads files, so it runs in a lane."""
+        """`latest` gives the last poll with the leases as they are now. It reads files, so it runs in a queue."""
         self._pages = pages
         self._latest = latest
-        self._api = Lane("api")
-        self._routes: dict[str, tuple[tuple[str, ...], Callable[[Request], Response | Later]]] = {
+        self._api = WorkQueue("api")
+        self._routes: dict[str, tuple[tuple[str, ...], Callable[[Request], Response | Deferred]]] = {
             "/metrics": (_READ, self._metrics),
             "/healthz": (_READ, lambda _: plain(200, "ok")),
             "/readyz": (_READ, self._ready),
-            "/api/v1/devices": (_READ, lambda _: Later(self._api, lambda: _json(200, self._latest()))),
-            "/api/v1/preflight": (("POST",), lambda request: Later(self._api, lambda: self._preflight(request.body))),
-            "/": (_READ, lambda _: Later(self._api, lambda: status_page(pages.snapshot))),
+            "/api/v1/devices": (_READ, lambda _: Deferred(self._api, lambda: _json(200, self._latest()))),
+            "/api/v1/preflight": (
+                ("POST",),
+                lambda request: Deferred(self._api, lambda: self._preflight(request.body)),
+            ),
+            "/": (_READ, lambda _: Deferred(self._api, lambda: status_page(pages.snapshot))),
         }
 
-    def __call__(self, request: Request) -> Response | Later:
+    def __call__(self, request: Request) -> Response | Deferred:
         if request.path not in self._routes:
             return plain(404, f"no such path; there are {' '.join(self._routes)}")
         methods, answer = self._routes[request.path]

@@ -15,9 +15,9 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from gpuprobe.serve.messages import Exchange, RefusedError, Request, Response, plain
-from gpuprobe.serve.thread_pool import Later
+from gpuprobe.serve.work_queue import Deferred
 
-Handler = Callable[[Request], Response | Later]
+Handler = Callable[[Request], Response | Deferred]
 Log = Callable[[str], None]
 
 _BUSY = plain(503, "too many requests are waiting", ("Retry-After", "1"))
@@ -77,7 +77,7 @@ class Server:
         # Half of the descriptors stay free for workers, leases and /proc.
         self._most = min(self._limits.connections, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         self._connections: dict[int, _Connection] = {}
-        self._finished: deque[tuple[_Connection, Response | Later]] = deque()
+        self._finished: deque[tuple[_Connection, Response | Deferred]] = deque()
         self._next_deadline = math.inf
         self._stopping = False
         self._poller = select.epoll()
@@ -191,32 +191,34 @@ class Server:
         except RefusedError as refusal:
             return self._send(connection, connection.exchange.write(refusal.response, self.headers), self._linger)
         if request is None:
-            invitation = connection.exchange.invitation()
-            return self._send(connection, invitation, self._resume) if invitation else self._resume(connection)
+            interim_response = connection.exchange.interim_response()
+            return (
+                self._send(connection, interim_response, self._resume) if interim_response else self._resume(connection)
+            )
         return self._answer(connection, self._guarded(lambda: self.handler(request)))
 
-    def _guarded(self, work: Callable[[], Response | Later]) -> Response | Later:
+    def _guarded(self, work: Callable[[], Response | Deferred]) -> Response | Deferred:
         try:
             return work()
         except Exception as error:
             self._log(f"internal error in answering a request: {error!r}")
             return plain(500, "internal error; the daemon's log has the cause")
 
-    def _answer(self, connection: _Connection, answer: Response | Later) -> None:
-        if isinstance(answer, Later):
+    def _answer(self, connection: _Connection, answer: Response | Deferred) -> None:
+        if isinstance(answer, Deferred):
             if self._defer(connection, answer):
                 return
             answer = _BUSY
         data = connection.exchange.write(answer, self.headers)
         self._send(connection, data, self._rest if connection.exchange.keep_alive else self._close)
 
-    def _defer(self, connection: _Connection, later: Later) -> bool:
+    def _defer(self, connection: _Connection, deferred: Deferred) -> bool:
         def task() -> None:
             if self._is_open(connection):
-                self._finished.append((connection, self._guarded(later.work)))
+                self._finished.append((connection, self._guarded(deferred.work)))
                 self._wake()
 
-        if not later.lane.submit(connection.client, task):
+        if not deferred.queue.submit(connection.client, task):
             return False
         connection.step = self._close  # With no events asked for, only a broken connection is reported.
         self._wait(connection, 0)

@@ -65,7 +65,7 @@ def _device(device: Device) -> str:
         f"<p>{_text(device.name)}</p>"
         f'<p class="faint uuid">{_text(device.uuid)}</p>{_memory(device)}'
         f"<p>{' · '.join(_readings(device))}</p>"
-        f"{''.join(map(_problem, problems))}{_holders(device)}</section>"
+        f"{''.join(map(_problem, problems))}{_processes(device)}</section>"
     )
 
 
@@ -98,7 +98,7 @@ def _readings(device: Device) -> Iterable[str]:
         yield f"{device.compute_mode} mode"
 
 
-def _holders(device: Device, most: int = 5) -> str:
+def _processes(device: Device, most: int = 5) -> str:
     processes = sorted(device.processes or (), key=lambda process: -(process.used_bytes or 0))
     rows = [
         f'<tr><td>{_text(process.name or "?")} <span class="faint">{process.pid}</span></td>'

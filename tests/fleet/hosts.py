@@ -8,7 +8,7 @@ from threading import Thread
 from msgspec.structs import replace
 
 from gpuprobe.serve.exposition import TEXT, Exposition
-from gpuprobe.serve.metrics import METRICS, Scene
+from gpuprobe.serve.metrics import METRICS, PageData
 from gpuprobe.snapshot import Backend, Device, Limits, Snapshot
 from gpuprobe.units import GIB
 
@@ -52,7 +52,7 @@ def page(host, *devices, polled=None, state="up", origin="live"):
     polled = polled or time.time()
     backend = Backend(name="nvml", state=state, last_success=polled)
     snapshot = Snapshot(host=host, time=polled, origin=origin, devices=devices, backends=(backend,))
-    return Exposition(METRICS).write(Scene(snapshot, {}), TEXT)
+    return Exposition(METRICS).write(PageData(snapshot, {}), TEXT)
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gpuprobe.backends.process_owners import Tenants, cgroup_owners
+from gpuprobe.backends.process_owners import ProcessOwners, cgroup_owners
 
 CONTAINER = "3f4a9c0de1b2" + "7" * 52
 POD = "0b5f6c1e-8a3d-4e2f-9c7b-1d2e3f4a5b6c"
@@ -52,29 +52,29 @@ def test_a_process_has_its_user_and_its_pods_name_and_no_command_line(proc, tmp_
     proc(8, uid=4_000_123)
     (tmp_path / f"pods/research_train-0_{POD}").mkdir(parents=True)
     facts = {"name": "python", "user": "root", "container": CONTAINER[:12], "pod": "research/train-0"}
-    assert Tenants(str(tmp_path), str(tmp_path / "pods")).process(7, 5) == {"pid": 7, "used_bytes": 5, **facts}
-    nameless = Tenants(str(tmp_path), os.devnull).process(8, None)
+    assert ProcessOwners(str(tmp_path), str(tmp_path / "pods")).process(7, 5) == {"pid": 7, "used_bytes": 5, **facts}
+    nameless = ProcessOwners(str(tmp_path), os.devnull).process(8, None)
     assert (nameless["user"], nameless["pod"]) == ("4000123", POD)
 
 
 def test_in_a_container_a_hosts_pid_is_not_pinned_on_a_stranger(proc, tmp_path):
     proc(7, maps="7f00-7f01 r-xp 0 08:01 9 /usr/bin/bash")
-    assert Tenants(str(tmp_path)).process(7, 5) == {"pid": 7, "used_bytes": 5}
+    assert ProcessOwners(str(tmp_path)).process(7, 5) == {"pid": 7, "used_bytes": 5}
 
 
 @pytest.mark.parametrize(("comm", "name"), [(b"caf\xc3\xa9 \xe2\x82", "café "), (b"\xff\xfex", None)])
 def test_a_name_cut_short_is_kept_and_one_that_is_not_text_is_unknown(proc, tmp_path, comm, name):
     proc(7, comm)
-    assert Tenants(str(tmp_path)).process(7, 5)["name"] == name
+    assert ProcessOwners(str(tmp_path)).process(7, 5)["name"] == name
 
 
 def test_a_pid_is_read_once_while_it_lasts_and_anew_when_it_is_used_again(proc, tmp_path):
-    tenants = Tenants(str(tmp_path))
+    owners = ProcessOwners(str(tmp_path))
     proc(7, b"first")
-    tenants.process(7, 1)
+    owners.process(7, 1)
     proc(7, b"second")
-    tenants.next_poll()
-    assert tenants.process(7, 1)["name"] == "first"
-    tenants.next_poll()
-    tenants.next_poll()
-    assert tenants.process(7, 1)["name"] == "second"
+    owners.next_poll()
+    assert owners.process(7, 1)["name"] == "first"
+    owners.next_poll()
+    owners.next_poll()
+    assert owners.process(7, 1)["name"] == "second"

@@ -12,7 +12,7 @@ from prometheus_client.openmetrics import parser as openmetrics_parser
 
 from gpuprobe.serve.dcgm import dcgm_metrics
 from gpuprobe.serve.exposition import OPENMETRICS, TEXT, Exposition
-from gpuprobe.serve.metrics import METRICS, Scene, process_metrics
+from gpuprobe.serve.metrics import METRICS, PageData, process_metrics
 from gpuprobe.serve.pages import Form, Pages, negotiate
 from gpuprobe.snapshot import Device, Process
 from gpuprobe.text import printable
@@ -25,7 +25,7 @@ OURS = (*METRICS, *process_metrics(2))
 
 
 def written(snapshot, metrics=OURS, content_type=TEXT):
-    return Exposition(metrics).write(Scene(snapshot, {"fits": 1}), content_type).decode()
+    return Exposition(metrics).write(PageData(snapshot, {"fits": 1}), content_type).decode()
 
 
 def scraped(*devices, metrics=OURS):
@@ -114,7 +114,7 @@ def test_a_page_owes_nothing_to_the_pages_before_it(history):
     exposition = Exposition(OURS)
     for present in history:
         snapshot = host_with(*present)
-        page = exposition.write(Scene(snapshot, {"fits": 1}), TEXT).decode()
+        page = exposition.write(PageData(snapshot, {"fits": 1}), TEXT).decode()
         assert sorted(page.splitlines()) == sorted(written(snapshot).splitlines())
 
 

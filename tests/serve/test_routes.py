@@ -106,7 +106,7 @@ def test_the_api_refuses_a_bad_job_with_its_cause(daemon, job, words):
 def test_the_api_does_not_judge_by_old_readings(age, verdict):
     read = Backend(name="nvml", state="up", last_success=time.time() - age)
     host = replace(HOST, time=time.time(), backends=(read,))
-    answer = Routes(Pages((), host), lambda: host)(Request("POST", "/api/v1/preflight", {}, False, 0, b"memory: 1GiB"))
+    answer = Routes(Pages((), host), lambda: host)(Request("POST", "/api/v1/preflight", {}, b"memory: 1GiB"))
     assert json.loads(answer.work().body)["verdict"] == verdict
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from gpuprobe.serve.listener import Address, listen, parse_address
 from gpuprobe.serve.messages import LARGEST_BODY, Exchange, RefusedError, Response, plain
 from gpuprobe.serve.server import Limits, Server
-from gpuprobe.serve.thread_pool import MOST_WAITING, Lane, Later
+from gpuprobe.serve.work_queue import MOST_WAITING, Deferred, WorkQueue
 from gpuprobe.units import MIB
 from tests.support import eventually
 
@@ -25,7 +25,7 @@ class Site:
     def __init__(self, limits):
         self.logged = []
         self.gate = threading.Event()
-        self.lane = Lane("test")
+        self.queue = WorkQueue("test")
         self.sockets = []
         self.listener = listen(Address("127.0.0.1", 0))
         self.server = Server(self.answer, self.logged.append, limits)
@@ -33,7 +33,7 @@ class Site:
 
     def answer(self, request):
         if request.path == "/slow":
-            return Later(self.lane, lambda: plain(200, str(self.gate.wait(120))))
+            return Deferred(self.queue, lambda: plain(200, str(self.gate.wait(120))))
         if request.path == "/broken":
             raise KeyError("secret")
         return Response(200, LARGE if request.path == "/large" else request.path.encode() + request.body)
@@ -205,11 +205,11 @@ def test_slow_work_is_bounded_and_holds_up_no_other_request(start):
     assert reply(other) == (200, b"True\n")
 
 
-def test_clients_take_turns_in_a_lane():
-    lane, gate, order = Lane("test"), threading.Event(), []
-    lane.submit("first", gate.wait)
+def test_clients_take_turns_in_a_queue():
+    queue, gate, order = WorkQueue("test"), threading.Event(), []
+    queue.submit("first", gate.wait)
     for client in "aaab":
-        lane.submit(client, lambda client=client: order.append(client))
+        queue.submit(client, lambda client=client: order.append(client))
     gate.set()
     eventually(lambda: len(order) == 4)
     assert order == list("abaa")

@@ -9,10 +9,10 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 from gpuprobe.errors import InputError
-from gpuprobe.serve.guard import Guard
 from gpuprobe.serve.messages import Request, plain
 from gpuprobe.serve.server import Server
 from gpuprobe.serve.web_config import read_web_config
+from gpuprobe.serve.web_config_watcher import WebConfigWatcher
 from tests.fleet.prometheus import prometheus
 from tests.serve.daemon import Daemon
 from tests.serve.samples import saved
@@ -137,19 +137,19 @@ def test_a_renewed_certificate_is_picked_up(tmp_path):
 
 def test_a_reload_changes_users_but_never_opens_the_daemon(tmp_path):
     def status(credentials):
-        answer = server.handler(Request("GET", "/", {"authorization": basic(credentials)["Authorization"]}, True, 0))
+        answer = server.handler(Request("GET", "/", {"authorization": basic(credentials)["Authorization"]}))
         return (answer.work() if hasattr(answer, "work") else answer).status
 
     logged = []
     with Server(lambda _: plain(200, "ok"), logged.append) as server:
-        guard = Guard(configure(tmp_path, USERS), server, logged.append)
+        watcher = WebConfigWatcher(configure(tmp_path, USERS), server, logged.append)
         for text in ("", "basic_auth_users: ["):
             configure(tmp_path, text)
-            guard.refresh()
+            watcher.refresh()
             assert "stays as it was" in logged.pop()
             assert (status(b"ada:right"), status(b"ada:wrong")) == (200, 401)
         configure(tmp_path, USERS.replace("ada", "grace"))
-        guard.refresh()
+        watcher.refresh()
         assert (status(b"ada:right"), status(b"grace:right")) == (401, 200)
 
 

@@ -17,7 +17,7 @@ def _stamp(path: str) -> tuple[int, ...]:
     return found.st_ino, found.st_size, found.st_ctime_ns
 
 
-class Guard:
+class WebConfigWatcher:
     def __init__(self, path: str, server: Server, log: Log) -> None:
         self._path = path
         self._server = server

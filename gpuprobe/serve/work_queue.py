@@ -12,8 +12,8 @@ from gpuprobe.serve.messages import Response
 MOST_WAITING = 64
 
 
-class Lane:
-    """One thread, started when first needed. Clients take turns, so one that sends much delays only itself."""
+class WorkQueue:
+    """One thread, started when first needed. It serves clients in rotation, so a busy one delays only itself."""
 
     def __init__(self, name: str) -> None:
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
@@ -21,7 +21,7 @@ class Lane:
         self._arrived = threading.Condition()
 
     def submit(self, client: str, task: Callable[[], None]) -> bool:
-        """False when the lane is full. A client with nothing waiting gets in until it is twice as full."""
+        """False when the queue is full. A client with nothing waiting gets in until it is twice as full."""
         with self._arrived:
             room = MOST_WAITING if client in self._waiting else 2 * MOST_WAITING
             if sum(map(len, self._waiting.values())) >= room:
@@ -44,8 +44,8 @@ class Lane:
             task()
 
 
-class Later(NamedTuple):
-    """An answer that has to be worked out in a lane."""
+class Deferred(NamedTuple):
+    """An answer that has to be worked out in a queue."""
 
-    lane: Lane
-    work: Callable[[], Response | Later]
+    queue: WorkQueue
+    work: Callable[[], Response | Deferred]

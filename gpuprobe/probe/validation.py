@@ -25,7 +25,7 @@ _COUNTS = (("clocks_hertz", 50 * 10**9), ("ecc_errors", 2**31 - 17), ("xid_error
 _LARGEST_GROUP = 2**24
 
 
-def believable(device: Device) -> Device:
+def validated(device: Device) -> Device:
     changes: dict[str, Any] = {}
     for field, least, most in _RANGES:
         if (value := getattr(device, field)) is not None and not least <= value <= most:
@@ -48,11 +48,11 @@ def believable(device: Device) -> Device:
             for process in device.processes
         )
     if device.limits:
-        changes["limits"] = {runtime: _believable_limits(limits) for runtime, limits in device.limits.items()}
+        changes["limits"] = {runtime: _validated_limits(limits) for runtime, limits in device.limits.items()}
     return replace(device, **changes) if changes else device
 
 
-def _believable_limits(limits: Limits) -> Limits:
+def _validated_limits(limits: Limits) -> Limits:
     sizes = limits.max_work_item_sizes
     return replace(
         limits,
