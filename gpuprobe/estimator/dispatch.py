@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from gpuprobe.errors import CannotTellError, InputError
 from gpuprobe.estimator.graph import formats
 from gpuprobe.footprint import GENERIC_CARD, Footprint
 from gpuprobe.job.schema import KEYS
@@ -72,9 +73,33 @@ def estimate_footprint(
 
         if is_callable(job.model):
             return traced_footprint(job, layers=layers, progress=progress, need_only=need_only)
-    from gpuprobe.estimator.config.footprint import transformer_footprint
+    return _config_footprint(job, path, layers, progress, need_only)
 
-    return transformer_footprint(job, path, layers=layers, progress=progress, need_only=need_only)
+
+def _config_footprint(job: Job, path: str, layers: bool, progress: Progress | None, need_only: bool) -> Footprint:
+    """Sizes a Hugging Face config from its family's description, or else by tracing the model that it builds."""
+    from gpuprobe.estimator.config.footprint import described_footprint
+    from gpuprobe.estimator.config.source import load_config
+    from gpuprobe.estimator.core.config_fields import UndescribedError
+
+    config = load_config(job, path, progress)
+    try:
+        return described_footprint(job, config, layers=layers, need_only=need_only)
+    except UndescribedError as error:
+        why = f"{error} cannot be sized from a config alone"
+    if job.framework == "litgpt":
+        raise CannotTellError(f"{why}, and litgpt cannot be traced; give `memory` instead")
+    from gpuprobe.estimator.trace.footprint import traced_footprint
+
+    try:
+        traced = traced_footprint(job, layers=layers, progress=progress, need_only=need_only, config=config.as_written)
+    except CannotTellError as error:
+        raise CannotTellError(f"{why}, and tracing failed: {error}") from None
+    except InputError as error:
+        if error.key != "python" or job.python:
+            raise
+        raise CannotTellError(f"{why}, and tracing failed: {error.problem}") from None
+    return replace(traced, assumptions=(f"{why}, so it was traced", *traced.assumptions))
 
 
 def adjustable(job: Job, footprint: Footprint) -> frozenset[str]:

@@ -126,7 +126,6 @@ def test_a_card_before_ampere_may_have_no_fused_attention(tmp_path, keys, falls_
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
-        ({"framework": "vllm", "model_args": {"max_position_embeddings": 131072}}, "--max-model-len 512"),
         ({"lora": LORA, "quantization": "nf4", "precision": "bf16"}, "prepare_model_for_kbit_training"),
     ],
 )
@@ -173,13 +172,6 @@ def test_a_sliding_window_caps_the_cache(tmp_path):
     keys = {"task": "infer", "seq_len": 8, "batch_size": 64}
     short, long = (size(tmp_path, CONFIGS["mistral"], new_tokens=count, **keys) for count in (1000, 9000))
     assert short.tensor_peak_bytes == long.tensor_peak_bytes
-
-
-def test_vllm_takes_a_share_that_must_hold_the_cache(llama):
-    footprint = llama(framework="vllm", precision="bf16", batch_size=10, seq_len=1000, new_tokens=1)
-    assert (footprint.pool.fraction, footprint.pool.of) == (0.9, "total")
-    assert footprint.breakdown["KV cache"] == 10 * 1008 * KV_BYTES_A_TOKEN
-    assert llama(framework="vllm", memory_fraction=0.5).pool.fraction == 0.5
 
 
 def test_litgpt_never_ties_but_the_count_is_the_models(tmp_path):
@@ -259,7 +251,7 @@ def test_what_is_not_modelled_is_named(tmp_path, fields, keys, named):
         ({"gpus": 64, "pipeline_parallel": 64}, "32 layers cannot fill 64"),
         ({"framework": "caffe"}, "not caffe"),
         ({"input_shape": [3, 8, 8]}, "give `seq_len`"),
-        ({"memory_fraction": 0.5}, "framework: vllm"),
+        ({"memory_fraction": 0.5}, "takes no share"),
     ],
 )
 def test_a_key_that_cannot_apply_is_an_error(llama, keys, message):
@@ -267,9 +259,9 @@ def test_a_key_that_cannot_apply_is_an_error(llama, keys, message):
         llama(**keys)
 
 
-def test_vllm_is_never_sized_by_another_frameworks_trace(tmp_path):
-    with pytest.raises(CannotTellError, match=r"'mamba'.*vllm cannot be traced"):
-        size(tmp_path, {"model_type": "mamba"}, framework="vllm")
+def test_litgpt_is_never_sized_by_another_frameworks_trace(tmp_path):
+    with pytest.raises(CannotTellError, match=r"'mamba'.*litgpt cannot be traced"):
+        size(tmp_path, {"model_type": "mamba"}, framework="litgpt")
 
 
 def test_the_layer_table_lists_every_layer_in_order(tmp_path):

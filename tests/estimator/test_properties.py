@@ -49,7 +49,7 @@ TRAINING = merged(
 )
 INFERENCE = merged(
     st.just({"task": "infer"}),
-    some(new_tokens=[1, 300], quantization=QUANTIZATIONS, lora=ADAPTERS, framework=["transformers", "litgpt", "vllm"]),
+    some(new_tokens=[1, 300], quantization=QUANTIZATIONS, lora=ADAPTERS, framework=["transformers", "litgpt"]),
 )
 KEYS = merged(
     st.one_of(TRAINING, INFERENCE),

@@ -6,11 +6,12 @@ from typing import Literal
 
 from msgspec import Struct
 
-Version = tuple[int, ...]
+from gpuprobe.versions import Version
+
 Body = Literal["decoder", "encoder", "encoder-decoder", "vision"]
 Head = Literal["language", "masked", "sequence", "token", "none"]
-# rms, gemma and t5 are written out in Python, and differ in what they hold in fp32. The rest are single kernels.
-Norm = Literal["layer", "rms", "gemma", "t5", "narrow", "fused"]
+# rms, gemma and t5 are written out in Python, and differ in what they hold in fp32; narrow holds nothing in it.
+Norm = Literal["layer", "rms", "gemma", "t5", "narrow"]
 # Where the norms stand: before or after each half, on both sides, or before two halves that run side by side.
 Layout = Literal["pre", "post", "sandwich", "parallel", "parallel-shared"]
 

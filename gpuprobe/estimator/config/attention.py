@@ -6,9 +6,9 @@ from msgspec import Struct
 
 from gpuprobe.estimator.config.builder import Builder
 from gpuprobe.estimator.config.linear import adapted_qkv, is_target, linear, product, weight
+from gpuprobe.estimator.config.lora_targets import QKV
 from gpuprobe.estimator.config.pointwise import norm
 from gpuprobe.estimator.core.autograd import Value
-from gpuprobe.estimator.core.lora_targets import QKV
 from gpuprobe.estimator.core.timeline import KV_CACHE, PROMPT_CACHE
 from gpuprobe.units import round_up
 
@@ -45,7 +45,7 @@ def attention(b: Builder, x: Value, reach: Reach) -> tuple[Value, tuple[Value, .
     q, k, v = _project(b, x, reach)
     if a.qk_norm:
         q, k = norm(b, q, a.head_size), norm(b, k, a.head_size)
-    if reach.rotary and b.profile.name != "vllm":
+    if reach.rotary:
         q, k, unrotated = _rotate(b, q, reach.rotary), _rotate(b, k, reach.rotary), (q, k)
         b.hold(*unrotated)
     if reach.caches:

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpuprobe.estimator.config.architecture import Architecture, Experts, Head, Image, Layout
-from gpuprobe.estimator.config.fields import Config, UndescribedError
+from gpuprobe.estimator.core.config_fields import Config, UndescribedError
 
 MOST_LAYERS = 4096
 _HEADS_FIELD = "num_attention_heads|n_head|num_heads"

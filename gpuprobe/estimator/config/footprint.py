@@ -2,99 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache
 from math import prod
 
 from msgspec.structs import replace
 
-from gpuprobe.errors import CannotTellError, InputError
+from gpuprobe.errors import CannotTellError
 from gpuprobe.estimator.config import runs
 from gpuprobe.estimator.config.architecture import Architecture
 from gpuprobe.estimator.config.families import describe, foreign_class
-from gpuprobe.estimator.config.fields import Config, UndescribedError, read_config
 from gpuprobe.estimator.config.model import Pass, forward_pass
 from gpuprobe.estimator.config.pointwise import ACTIVATION_RULES
-from gpuprobe.estimator.config.profiles import as_built, installed_versions, profile_of
-from gpuprobe.estimator.config.settings import Resolver, Settings
-from gpuprobe.estimator.config.source import find_config
+from gpuprobe.estimator.config.profiles import as_built, profile_of
+from gpuprobe.estimator.config.settings import Settings, settings_of
 from gpuprobe.estimator.core.autograd import Stage
+from gpuprobe.estimator.core.config_fields import Config, UndescribedError
 from gpuprobe.estimator.core.peaks import LIKELY_ERROR, Peaks, measure
+from gpuprobe.estimator.core.plan import Plan, resolve
 from gpuprobe.estimator.core.states import outside_pool
-from gpuprobe.footprint import Footprint, Layer, Pool
+from gpuprobe.footprint import Footprint, Layer
 from gpuprobe.job.spec import Job
 
-Progress = Callable[[str], None]
-
-_FRAMEWORKS = ("transformers", "pytorch", "litgpt", "vllm")
-_VLLM_FRACTION = 0.9
-# Several ranks, offload and vLLM are laid out from their code and defaults, with few measurements behind them.
+_FRAMEWORKS = ("transformers", "pytorch", "litgpt")
+# Several ranks and offload are laid out from their code and defaults, with few measurements behind them.
 _LIKELY_ERROR_UNMEASURED = 0.10
 
 
 def adjustable_keys(job: Job) -> frozenset[str]:
     keys = {"batch_size", "seq_len", "new_tokens", "precision", "quantization", "gpus"}
-    if job.framework == "vllm":
-        return frozenset(keys | {"memory_fraction", "tensor_parallel", "pipeline_parallel"})
     keys |= {"eval_batch_size", "gradient_accumulation", "gradient_checkpointing", "optimizer", "lora"}
     keys |= {"attention", "loss", "allocator", "sharding"}
     return frozenset(keys if job.framework == "litgpt" else keys | {"offload", "tensor_parallel", "pipeline_parallel"})
 
 
-def transformer_footprint(
-    job: Job, path: str, *, layers: bool = False, progress: Progress | None = None, need_only: bool = False
-) -> Footprint:
-    file = find_config(job, path, progress)
-    fields, text = read_config(file)
-    config = Config(fields, job.model_args, file, text, job)
+def described_footprint(job: Job, config: Config, *, layers: bool = False, need_only: bool = False) -> Footprint:
+    """Raises UndescribedError for a sound job that only a trace can size."""
     if job.framework not in (None, *_FRAMEWORKS):
         raise job.error("framework", f"a Hugging Face config is run by {', '.join(_FRAMEWORKS)}, not {job.framework}")
-    try:
-        architecture = describe(config)
-        if architecture.activation not in ACTIVATION_RULES:
-            raise UndescribedError(f"the activation {architecture.activation[:40]!r}")
-        if job.inputs or job.step:
-            raise UndescribedError("a job with its own `inputs` or `step`")
-    except UndescribedError as error:
-        return _traced(job, config, str(error), layers, progress, need_only)
-    return _described(job, config, architecture, layers, need_only)
-
-
-def _traced(job: Job, config: Config, what: str, layers: bool, progress: Progress | None, need_only: bool) -> Footprint:
-    from gpuprobe.estimator.trace.footprint import traced_footprint
-
-    why = f"{what} cannot be sized from a config alone"
-    if job.framework in ("litgpt", "vllm"):
-        raise CannotTellError(f"{why}, and {job.framework} cannot be traced; give `memory` instead")
-    try:
-        footprint = traced_footprint(
-            job, layers=layers, progress=progress, need_only=need_only, config=config.as_written
+    published = describe(config)
+    if published.activation not in ACTIVATION_RULES:
+        raise UndescribedError(f"the activation {published.activation[:40]!r}")
+    if job.inputs or job.step:
+        raise UndescribedError("a job with its own `inputs` or `step`")
+    if job.memory_fraction:
+        raise job.error(
+            "memory_fraction", "transformers takes no share at start; to serve, give the engine's `framework`"
         )
-    except CannotTellError as error:
-        raise CannotTellError(f"{why}, and tracing failed: {error}") from None
-    except InputError as error:
-        if error.key != "python" or job.python:
-            raise
-        raise CannotTellError(f"{why}, and tracing failed: {error.problem}") from None
-    return replace(footprint, assumptions=(f"{why}, so it was traced", *footprint.assumptions))
-
-
-def _described(job: Job, config: Config, published: Architecture, layers: bool, need_only: bool) -> Footprint:
-    resolver = Resolver(job)
-    framework = resolver.default("framework", job.framework, "transformers")
-    versions = _versions(job, resolver)
-    profile = profile_of(framework, versions)
+    plan = resolve(job, stored_type=config.word("dtype") or config.word("torch_dtype"))
+    framework = plan.notes.default("framework", job.framework, "transformers")
+    if not plan.versions:
+        plan.notes.assumptions.append("versions: current releases")
+    profile = profile_of(framework, plan)
     if profile.name != "transformers" and (published.body != "decoder" or published.head != "language"):
         raise CannotTellError(f"only text generation models can be sized under {framework}; give `memory` instead")
-    a = as_built(_with_input_shape(job, published), profile, versions)
-    settings = resolver.settings(a, config, profile, versions)
-    _check_overrides(job, config, resolver)
+    a = as_built(_with_input_shape(job, published), profile, plan)
+    settings = settings_of(plan, a, config, profile)
+    _check_overrides(job, config, plan)
     if name := foreign_class(config):
-        resolver.unmodelled.append(f"whatever the class {name!r} adds to its family")
-    work = _work(job, a, resolver)
-    _note_loop(a, settings, resolver)
+        plan.notes.unmodelled.append(f"whatever the class {name!r} adds to its family")
+    work = _work(job, a, plan)
+    _note_loop(a, settings, plan)
 
-    works = _pipeline_ends(job, a, settings, work, resolver)
+    works = _pipeline_ends(job, a, settings, work, plan)
     expandable = job.allocator == "expandable"
     run, peaks = _fullest(a, settings, works, expandable, need_only)
     old_card = replace(settings, before_ampere=True, attention="sdpa")
@@ -106,31 +75,31 @@ def _described(job: Job, config: Config, published: Architecture, layers: bool, 
 
     outgrown = 0 if expandable else run.outgrown
     if outgrown > peaks.tensor:
-        resolver.assumptions.append("a growing KV cache makes the pool take what is free; it gives way when pressed")
+        plan.notes.assumptions.append("a growing KV cache makes the pool take what is free; it gives way when pressed")
     whole = run.stages
     if job.tensor_parallel or job.pipeline_parallel or a.tied != published.tied:
         one_gpu = replace(settings, tensor_parallel=1)
         smallest = Pass(batch=1, length=work.length, encoded=1, training=settings.training)
         whole = forward_pass(replace(a, tied=published.tied), one_gpu, smallest)
     parameters = [(each, stage.times) for stage in whole for each in stage.parameters]
-    unmeasured = job.world_size > 1 or job.offload or profile.name == "vllm"
+    unmeasured = job.world_size > 1 or job.offload
     return Footprint(
         method="config",
         framework=framework,
-        versions=versions,
+        versions=plan.versions,
         batch_size=work.batch,
+        seq_len=job.seq_len,
         parameters=sum(each.count * times for each, times in parameters if not each.adapter),
         trainable_parameters=sum(each.count * times for each, times in parameters if each.needs_gradient),
         tensor_peak_bytes=peaks.tensor,
         pool_peak_bytes=peaks.pool and peaks.pool + outgrown,
         breakdown=peaks.breakdown,
         outside_pool=outside_pool(settings.placement, settings.tensor_parallel, job.pipeline_parallel or 1),
-        attention_fallback=fallback if falls_back and profile.name != "vllm" else None,
-        pool=_pool(job, a, work, resolver),
+        attention_fallback=fallback if falls_back else None,
         largest_allocation_bytes=peaks.largest,
         likely_error=peaks.likely_error(_LIKELY_ERROR_UNMEASURED if unmeasured else LIKELY_ERROR),
-        assumptions=tuple(resolver.assumptions),
-        unmodelled=tuple(resolver.unmodelled),
+        assumptions=tuple(plan.notes.assumptions),
+        unmodelled=tuple(plan.notes.unmodelled),
         layers=_layer_table(run.stages, 2 if settings.autocast else settings.itemsize) if layers else (),
     )
 
@@ -145,25 +114,16 @@ def _fullest(
     return max(measured, key=lambda pair: pair[1].need)
 
 
-def _versions(job: Job, resolver: Resolver) -> dict[str, str]:
-    found = {name: version for name, version in installed_versions(job).items() if name not in job.versions}
-    if found:
-        resolver.assumptions.append(f"versions from {job.python}: " + ", ".join(map(" ".join, found.items())))
-    elif not job.versions:
-        resolver.assumptions.append("versions: current releases")
-    return found | job.versions
-
-
-def _check_overrides(job: Job, config: Config, resolver: Resolver) -> None:
+def _check_overrides(job: Job, config: Config, plan: Plan) -> None:
     if config.defaulted:
-        resolver.assumptions.append("the family's defaults for " + ", ".join(config.defaulted))
+        plan.notes.assumptions.append("the family's defaults for " + ", ".join(config.defaulted))
     for name in (name for name in job.model_args if name not in config.asked):
         import difflib
 
         close = difflib.get_close_matches(name[:100].lower(), config.asked, n=1, cutoff=0.85)
         if close and name not in config.fields:
             raise job.error("model_args", f"the config has no field {name[:60]!r}; did you mean {close[0]!r}?")
-        resolver.assumptions.append(f"model_args {name[:60]} does not change memory")
+        plan.notes.assumptions.append(f"model_args {name[:60]} does not change memory")
 
 
 def _with_input_shape(job: Job, a: Architecture) -> Architecture:
@@ -176,23 +136,23 @@ def _with_input_shape(job: Job, a: Architecture) -> Architecture:
     return replace(a, image=replace(a.image, height=job.input_shape[1], width=job.input_shape[2]))
 
 
-def _work(job: Job, a: Architecture, resolver: Resolver) -> runs.Work:
+def _work(job: Job, a: Architecture, plan: Plan) -> runs.Work:
     length = a.image.patches + 1 if a.image else job.seq_len
     if job.batch_size is None or length is None:
         raise job.error(
             "seq_len" if job.batch_size else "batch_size", "is needed to size this model, and has no default"
         )
     if a.image and job.seq_len:
-        resolver.assumptions.append(f"seq_len is not used: an image makes {length} tokens")
+        plan.notes.assumptions.append(f"seq_len is not used: an image makes {length} tokens")
     if job.new_tokens and a.head != "language":
         raise job.error("new_tokens", "this model does not generate text")
     total = length + (job.new_tokens or 0)
     if 0 < a.longest < total and a.positions:
-        resolver.unmodelled.append(
+        plan.notes.unmodelled.append(
             f"{total} tokens, since the model has learned {a.longest} positions and fails beyond"
         )
     elif 0 < a.longest < total:
-        resolver.assumptions.append(
+        plan.notes.assumptions.append(
             f"{total} tokens is over the model's {a.longest} positions, so it needs rope scaling"
         )
     return runs.Work(
@@ -200,18 +160,18 @@ def _work(job: Job, a: Architecture, resolver: Resolver) -> runs.Work:
     )
 
 
-def _note_loop(a: Architecture, settings: Settings, resolver: Resolver) -> None:
-    note, placement = resolver.assumptions.append, settings.placement
+def _note_loop(a: Architecture, settings: Settings, plan: Plan) -> None:
+    note, placement = plan.notes.assumptions.append, settings.placement
     if a.idle_parameters:
         note("the inputs are text, so the vision tower is loaded but not run")
-    if a.body == "encoder-decoder" and not resolver.job.new_tokens:
+    if a.body == "encoder-decoder" and not plan.job.new_tokens:
         note("the decoder's sequence is as long as the encoder's")
     if settings.attention == "sdpa" and settings.training and not a.image:
         note("every sample is seq_len long, with no padding mask")
     if settings.training and placement.deepspeed:
         note("DeepSpeed's buckets have their default sizes, and its Adam is fused")
     if settings.quantization in ("int8", "gptq-int4", "awq-int4") and placement.gathers_weights and settings.training:
-        resolver.unmodelled.append(f"{settings.quantization} under {placement.sharding}, which cannot shard integers")
+        plan.notes.unmodelled.append(f"{settings.quantization} under {placement.sharding}, which cannot shard integers")
     if settings.quantization in ("nf4", "nf4-dq") and placement.gathers_weights:
         note("bnb_4bit_quant_storage is the weights' type; without that, 4-bit weights are not sharded")
     if settings.quantization and settings.training and settings.itemsize == 2 and settings.profile.name != "litgpt":
@@ -230,9 +190,7 @@ def _note_loop(a: Architecture, settings: Settings, resolver: Resolver) -> None:
         note("paged-adamw's state moves to host memory when the card is full, so it is not counted")
 
 
-def _pipeline_ends(
-    job: Job, a: Architecture, settings: Settings, work: runs.Work, resolver: Resolver
-) -> list[runs.Work]:
+def _pipeline_ends(job: Job, a: Architecture, settings: Settings, work: runs.Work, plan: Plan) -> list[runs.Work]:
     """The fullest stage is the first, which holds the most passes, or the last, which has the head."""
     stages = job.pipeline_parallel or 1
     if stages == 1 or a.body == "encoder-decoder":
@@ -240,7 +198,7 @@ def _pipeline_ends(
     share = -(-a.layers // stages)
     in_flight = min(stages, job.gradient_accumulation or stages) if settings.training else 1
     if settings.training:
-        resolver.assumptions.append(f"the pipeline's schedule is 1F1B, so its first stage holds {in_flight} passes")
+        plan.notes.assumptions.append(f"the pipeline's schedule is 1F1B, so its first stage holds {in_flight} passes")
     return [
         replace(work, layers=range(share), in_flight=in_flight),
         replace(work, layers=range(a.layers - share, a.layers)),
@@ -252,20 +210,6 @@ def _window_hides_fallback(a: Architecture, settings: Settings, work: runs.Work)
     lacks for shared ones. A batch just short of the window may then need more than a longer one."""
     unfused = settings.attention == "sdpa" and not settings.fuses_attention(shared_keys=True)
     return unfused and a.heads != a.kv_heads and 1 < a.window <= work.length
-
-
-def _pool(job: Job, a: Architecture, work: runs.Work, resolver: Resolver) -> Pool | None:
-    if job.framework != "vllm":
-        if job.memory_fraction:
-            raise job.error("memory_fraction", "transformers takes no share at start; for vLLM, add `framework: vllm`")
-        return None
-    if job.memory_fraction is None:
-        resolver.assumptions.append(f"memory_fraction {_VLLM_FRACTION}, vLLM's default")
-    resolver.assumptions.append("vLLM's cache must hold batch_size whole sequences at once; its CUDA graphs take 1 GiB")
-    if (tokens := work.length + work.new_tokens) * work.batch < a.longest:
-        without = f"without that, it will not start unless its cache holds {a.longest} tokens"
-        resolver.assumptions.append(f"vLLM is given --max-model-len {tokens}; {without}")
-    return Pool(fraction=job.memory_fraction or _VLLM_FRACTION, of="total")
 
 
 def _layer_table(stages: list[Stage], itemsize: int) -> tuple[Layer, ...]:

@@ -66,8 +66,8 @@ def product(b: Builder, x: Value, matrix: Parameter, extra: tuple[Value, ...] = 
         scratch = x.count * 2, x.count, count * 4
     elif quantization == "fp8":
         scratch = (x.count,)
-    elif quantization == "gptq-int4" or b.profile.name == "vllm":
-        # GPTQ's kernels unpack into one buffer that stays; vLLM's never unpack.
+    elif quantization == "gptq-int4":
+        # GPTQ's kernels unpack into one buffer that stays.
         scratch = ()
     saves = (x,) if b.profile.early_bitsandbytes else ()
     return b.op((x, *extra), count, b.compute, saves, scratch=scratch, backward=backward, part=part)

@@ -30,8 +30,6 @@ def mlp(b: Builder, x: Value) -> Value:
 
 
 def _gate(b: Builder, both: Value) -> Value:
-    if b.profile.name == "vllm":
-        return b.op((both,), both.count // 2, both.itemsize)
     gate, up = b.split(both, both.count // 2, both.count // 2)
     return b.multiply(activation(b, gate), up)
 

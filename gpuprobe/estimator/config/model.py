@@ -50,8 +50,7 @@ def forward_pass(a: Architecture, settings: Settings, run: Pass) -> list[Stage]:
     elif a.image:
         x = _patches(b)
     else:
-        split = settings.tensor_parallel if settings.profile.name == "vllm" else 1
-        embedding = embedding or b.parameter(-(-a.vocabulary // split), a.embedding_width or a.hidden)
+        embedding = embedding or b.parameter(a.vocabulary, a.embedding_width or a.hidden)
         x = _tokens(b, embedding, run.length)
     if a.idle_parameters and not layers.start:
         b.parameter(a.idle_parameters).needs_gradient = False

@@ -42,8 +42,6 @@ def norm(b: Builder, x: Value, width: int = 0) -> Value:
         x = b.cast(x, 4) if b.settings.autocast else x
         return b.op((x, *weights), x.count, x.itemsize, (x,), keeps=(statistics, statistics))
     gain = b.parameter(width)
-    if a.norm == "fused":
-        return b.op((x, gain), x.count, x.itemsize)
     # x * rsqrt(mean(x ** 2)): the backward pass holds a product, a spread mean and two terms of the square's.
     wide = x if a.norm == "narrow" else b.cast(x, 4)
     keeps = (statistics, wide.nbytes) if b.profile.mean_keeps_input and x.needs_gradient else (statistics,)

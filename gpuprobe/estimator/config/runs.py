@@ -1,4 +1,4 @@
-"""The timeline of each kind of run: training, one forward pass, generation, and serving with vLLM."""
+"""The timeline of each kind of run: training, one forward pass, and generation."""
 
 from __future__ import annotations
 
@@ -13,13 +13,7 @@ from gpuprobe.estimator.config.settings import Settings
 from gpuprobe.estimator.core import allocator
 from gpuprobe.estimator.core.autograd import Stage
 from gpuprobe.estimator.core.timeline import KV_CACHE, PROMPT_CACHE, WORKSPACES, Timeline
-from gpuprobe.units import GIB, round_up
-
-CUDA_GRAPHS = "CUDA graphs"
-# vLLM's defaults: the tokens and sequences of the batch that it profiles, and the tokens in a block of its cache.
-VLLM_TOKENS, VLLM_SEQUENCES, VLLM_BLOCK = 8192, 256, 16
-# The lower end of the 1 to 3 GiB that vLLM has warned of.
-VLLM_GRAPHS = GIB
+from gpuprobe.units import round_up
 
 
 class Work(Struct, frozen=True, kw_only=True):
@@ -43,14 +37,12 @@ def run_of(a: Architecture, settings: Settings, work: Work) -> Run:
     first = Pass(batch=work.batch, length=work.length, encoded=work.length, layers=work.layers)
     if settings.training:
         return _training(a, settings, work, first)
-    if settings.profile.name == "vllm":
-        first = replace(first, batch=1, length=VLLM_TOKENS, samples=VLLM_SEQUENCES)
-    elif work.new_tokens:
+    if work.new_tokens:
         first = replace(first, samples=work.batch, length=1 if a.body == "encoder-decoder" else work.length)
     timeline, stages = Timeline(), forward_pass(a, settings, first)
     _add_unpacking_buffer(timeline, settings, stages)
     loops.load(timeline, stages, settings.placement)
-    if not settings.profile.grows_cache and a.body == "decoder":
+    if not settings.profile.grows_cache and work.new_tokens:
         _add_whole_cache(timeline, a, settings, work)
     loops.infer(timeline, stages, settings.placement)
     if work.new_tokens < 2 or not settings.profile.grows_cache:
@@ -74,19 +66,14 @@ def _training(a: Architecture, settings: Settings, work: Work, first: Pass) -> R
 
 def _add_unpacking_buffer(timeline: Timeline, settings: Settings, stages: list[Stage]) -> None:
     """GPTQ's ExLlama kernels keep one fp16 buffer, as large as the largest weight."""
-    if settings.quantization == "gptq-int4" and settings.profile.name != "vllm":
+    if settings.quantization == "gptq-int4":
         shapes = [each.shape for stage in stages for each in stage.parameters if is_quantized(each)]
         timeline.allocate(2 * max(shape[-2] * shape[-1] for shape in shapes), WORKSPACES)
 
 
 def _add_whole_cache(timeline: Timeline, a: Architecture, settings: Settings, work: Work) -> None:
     tokens, heads = work.length + work.new_tokens, max(1, a.kv_heads // settings.tensor_parallel)
-    if settings.profile.name == "vllm":
-        tokens = round_up(tokens, VLLM_BLOCK)
-        timeline.allocate(VLLM_GRAPHS, CUDA_GRAPHS)
-    elif not work.new_tokens:
-        return
-    elif heads > 1:
+    if heads > 1:
         # LitGPT caches shared keys and values after repeating them for each head.
         heads = a.heads // settings.tensor_parallel
     timeline.repeat(2 * len(work.layers or range(a.layers)))

@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 from math import prod
+from typing import Any, NamedTuple
 
 from gpuprobe.job.spec import Optimizer
 
-# Optimizer -> (states, temporaries), each as large as the tensor. On CUDA, torch.optim steps all tensors at once
-# (foreach), so every tensor's temporaries are alive together.
-_COPIES: dict[Optimizer, tuple[int, int]] = {
-    "none": (0, 0),
-    "sgd": (0, 0),
-    "sgd-momentum": (1, 0),
-    "adam": (2, 1),
-    "adamw": (2, 1),
-    "adamw-8bit": (2, 0),
-    "paged-adamw": (2, 0),
-    "adafactor": (1, 1),
-    "adagrad": (1, 2),
-    "rmsprop": (1, 1),
+
+class Rules(NamedTuple):
+    # Tensors as large as the weight: those kept, and those held during a step. On CUDA, torch.optim steps all weights
+    # at once (foreach), so every weight's temporaries are alive together.
+    states: int
+    temporaries: int = 0
+    # Its class in torch.optim and that class's arguments, if a trace can run it.
+    in_torch: tuple[str, dict[str, Any]] | None = None
+
+
+OPTIMIZERS: dict[Optimizer, Rules] = {
+    "none": Rules(0),
+    "sgd": Rules(0, 0, ("SGD", {})),
+    "sgd-momentum": Rules(1, 0, ("SGD", {"momentum": 0.9})),
+    "adam": Rules(2, 1, ("Adam", {})),
+    "adamw": Rules(2, 1, ("AdamW", {})),
+    "adamw-8bit": Rules(2),
+    "paged-adamw": Rules(2),
+    "adafactor": Rules(1, 1),
+    "adagrad": Rules(1, 2, ("Adagrad", {})),
+    "rmsprop": Rules(1, 1, ("RMSprop", {})),
 }
 # bitsandbytes keeps one fp32 scale for each block of 8-bit state, and plain fp32 state for small tensors.
 _STATE_BLOCK = 256
@@ -35,9 +44,9 @@ def state_sizes(optimizer: Optimizer, shape: tuple[int, ...], itemsize: int) -> 
         return 2 * ([count, -(-count // _STATE_BLOCK) * 4] if count >= _LEAST_QUANTIZED else [count * 4])
     if optimizer == "paged-adamw":
         return [] if count >= _LEAST_PAGED else [count * 4] * 2
-    return [count * itemsize] * _COPIES[optimizer][0]
+    return [count * itemsize] * OPTIMIZERS[optimizer].states
 
 
 def step_copies(optimizer: Optimizer, *, fused: bool) -> int:
     """Temporaries as large as the parameters. DeepSpeed and Apex replace Adam with a fused kernel that has none."""
-    return 0 if fused and optimizer in ("adam", "adamw") else _COPIES[optimizer][1]
+    return 0 if fused and optimizer in ("adam", "adamw") else OPTIMIZERS[optimizer].temporaries

@@ -56,11 +56,6 @@ class Placement(Struct, frozen=True, kw_only=True):
         return self.sharding in ("zero3", "fsdp") and (self.replicas > 1 or "parameters" in self.offload)
 
 
-def offloading_stage(offload: tuple[Offload, ...]) -> Sharding:
-    """The sharding that a job which offloads is taken to use, when it names none."""
-    return "zero3" if "parameters" in offload else "zero2"
-
-
 def outside_pool(placement: Placement, *other_groups: int) -> dict[str, int]:
     """What NCCL takes from the driver. `other_groups` are the sizes of the tensor- and pipeline-parallel groups."""
     groups = sum(size > 1 for size in (placement.replicas if placement.sharding else 1, *other_groups))

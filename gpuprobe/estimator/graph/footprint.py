@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from gpuprobe.estimator.core.plan import resolve
 from gpuprobe.estimator.core.timeline import GRADIENTS, OPTIMIZER
 from gpuprobe.estimator.graph.model import Model, Row
 from gpuprobe.estimator.graph.settings import FRAMEWORKS, apply_precision, framework_for
@@ -17,13 +18,15 @@ from gpuprobe.job.spec import Job
 
 def graph_footprint(job: Job, path: Path, file_format: str, layers: bool) -> Footprint:
     name = framework_for(job, file_format)
-    framework, training = FRAMEWORKS[file_format][name], job.task != "infer"
+    framework, training = FRAMEWORKS[file_format][name], job.trains
     reader = import_module(f"gpuprobe.estimator.graph.{file_format}.reader")
     model: Model = reader.read(job, path, training)
+    usual = (
+        (model.optimizer, "from the model file") if model.optimizer else (framework.usual_optimizer, "the usual one")
+    )
+    run = Run(plan=resolve(job, optimizer=usual), model=model, framework=name)
     if framework.halves:
-        apply_precision(job, model, training)
-    optimizer = (job.optimizer or model.optimizer or framework.usual_optimizer) if training else "none"
-    run = Run(job=job, model=model, framework=name, training=training, optimizer=optimizer)
+        apply_precision(run.plan, model)
     used: Usage = import_module(f"gpuprobe.estimator.graph.{framework.profile}.rules").usage(run)
     if training and job.eval_batch_size and not model.resident:
         _add_evaluation(used, graph_footprint(_evaluation(job), path, file_format, layers=False))
@@ -63,20 +66,14 @@ def _add_evaluation(used: Usage, evaluation: Footprint) -> None:
 
 def _defaults(run: Run) -> list[str]:
     job, model = run.job, run.model
-    typed = run.framework not in ("caffe", "hipcaffe", "darknet")
     listed = {
-        "task train": job.task is None,
         f"framework {run.framework}, from the model's format": job.framework is None,
         f"batch_size {model.batch_size}, from the model file": job.batch_size is None,
-        f"precision {'as in the model file' if typed else 'fp32'}": job.precision is None,
-        f"optimizer {run.optimizer}, {'from the model file' if model.optimizer else 'the usual one'}": (
-            run.training and job.optimizer is None
-        ),
         f"allocator is PyTorch's setting, and does nothing under {run.framework}": (
             "allocator" in job.places and run.framework != "pytorch"
         ),
     }
-    return [text for text, applies in listed.items() if applies]
+    return run.plan.notes.assumptions + [text for text, applies in listed.items() if applies]
 
 
 def _layer(row: Row) -> Layer:

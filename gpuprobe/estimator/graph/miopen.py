@@ -9,7 +9,7 @@ _SEARCHES_IN_PLACE_SINCE = (2,)
 
 def search_buffer(run: Run) -> dict[str, int]:
     """While it times a convolution's algorithms, MIOpen 1 writes each result to a copy of its own."""
-    if (version := run.version("miopen")) is None or version >= _SEARCHES_IN_PLACE_SINCE:
+    if not run.plan.before("miopen", _SEARCHES_IN_PLACE_SINCE):
         return {}
     sizes = []
     for op in run.model.graph.ops:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from gpuprobe.estimator.core.optimizers import OPTIMIZERS
+from gpuprobe.estimator.core.plan import Plan
 from gpuprobe.estimator.graph.model import KEEP_SHAPE, Model
 from gpuprobe.estimator.graph.network import Tensor, Weight
-from gpuprobe.estimator.graph.usage import STATES
 from gpuprobe.job.spec import Job, Optimizer
 
 
@@ -19,9 +20,9 @@ class Framework(NamedTuple):
     halves: bool = True
 
 
-_CLASSIC = tuple(name for name in STATES if name != "adafactor")
+_CLASSIC: tuple[Optimizer, ...] = ("none", *(name for name, rules in OPTIMIZERS.items() if rules.in_torch))
 _CAFFE = Framework("caffe", "sgd-momentum", _CLASSIC, halves=False)
-_KERAS = Framework("keras", "adam", tuple(STATES))
+_KERAS = Framework("keras", "adam", (*_CLASSIC, "adafactor"))
 # Format -> the frameworks that run it. The first is the default.
 FRAMEWORKS = {
     "caffe": {"caffe": _CAFFE, "hipcaffe": _CAFFE},
@@ -64,14 +65,11 @@ def framework_for(job: Job, file_format: str) -> str:
     return name
 
 
-def apply_precision(job: Job, model: Model, training: bool) -> None:
+def apply_precision(plan: Plan, model: Model) -> None:
     """Give the model's floating-point tensors the job's types in place of the file's."""
-    if job.precision is None:
+    if not plan.width:
         return
-    mixed = job.precision.startswith(("amp", "mixed")) or (training and job.precision in ("fp16", "bf16"))
-    if mixed and "-" not in job.precision:
-        model.assumptions.append(f"precision {job.precision} means amp-{job.precision} in training: fp32 weights")
-    itemsize = 4 if job.precision == "fp32" else 2
+    mixed, itemsize = plan.scheme in ("amp", "mixed"), 4 if plan.width == "fp32" else 2
     for op in model.graph.ops:
         held: tuple[Tensor | Weight, ...] = (*op.inputs, *op.outputs, *op.weights)
         for each in held:

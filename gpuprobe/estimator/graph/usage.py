@@ -1,4 +1,4 @@
-"""What every profile is given, and what it gives back."""
+"""The input and the result of each framework's rules."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from math import prod
 
 from msgspec import Struct
 
+from gpuprobe.estimator.core.optimizers import OPTIMIZERS
+from gpuprobe.estimator.core.plan import Plan
 from gpuprobe.estimator.core.timeline import OPTIMIZER, WEIGHTS, Timeline
 from gpuprobe.estimator.graph.model import Model
 from gpuprobe.estimator.graph.network import Weight
@@ -17,24 +19,25 @@ from gpuprobe.job.spec import Job, Optimizer
 ACTIVATION_GRADIENTS = "activation gradients"
 LAYER_BUFFERS = "layer buffers"
 
-# Optimizer -> the tensors that it keeps for each weight, of that weight's size.
-STATES: dict[Optimizer, int] = {
-    "none": 0, "sgd": 0, "sgd-momentum": 1, "adagrad": 1, "rmsprop": 1, "adam": 2, "adamw": 2, "adafactor": 0,
-}  # fmt: skip
-
 
 class Run(Struct, frozen=True, kw_only=True):
-    """A job with its defaults settled."""
+    """A model file, with the framework that runs it and the job's plan."""
 
-    job: Job
+    plan: Plan
     model: Model
     framework: str
-    training: bool
-    optimizer: Optimizer
 
-    def version(self, library: str) -> tuple[int, ...] | None:
-        parts = self.job.versions.get(library, "").split(".")[:2]
-        return tuple(int(part) for part in parts if part.isdecimal()) or None
+    @property
+    def job(self) -> Job:
+        return self.plan.job
+
+    @property
+    def training(self) -> bool:
+        return self.plan.training
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self.plan.placement.optimizer
 
 
 class Usage:
@@ -73,7 +76,7 @@ def lasting(run: Run) -> Iterable[tuple[int, str]]:
 
 def _state(weight: Weight, optimizer: Optimizer) -> list[int]:
     if optimizer != "adafactor":
-        return [weight.nbytes] * STATES[optimizer]
+        return [weight.nbytes] * OPTIMIZERS[optimizer].states
     # Keras's Adafactor keeps the sums of rows and columns, and a whole second moment beside them.
     sums = [prod(weight.shape) // side * weight.itemsize for side in weight.shape[-2:] if len(weight.shape) > 1]
     return [weight.nbytes, *sums]

@@ -7,13 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuprobe.estimator.core.peaks import LIKELY_ERROR
+from gpuprobe.estimator.core.plan import resolve
 from gpuprobe.estimator.core.states import outside_pool
 from gpuprobe.estimator.trace import cache, scaling
 from gpuprobe.estimator.trace.messages import Recipe, Trace
-from gpuprobe.estimator.trace.recipe import recipe_of, unmodelled
+from gpuprobe.estimator.trace.recipe import recipe_of
 from gpuprobe.estimator.trace.replay import fallback_of, peaks_of
 from gpuprobe.footprint import Footprint
 from gpuprobe.job.spec import Job
+from gpuprobe.versions import parse_version
 
 Progress = Callable[[str], None]
 
@@ -50,9 +52,12 @@ def traced_footprint(
             raise job.error(key, f"{reference!r} is not written as module:callable or file.py:callable")
     if job.batch_size is None:
         raise job.error("batch_size", "is needed to trace a model, and has no default")
-    if job.memory_fraction and job.framework != "vllm":
+    if job.memory_fraction:
         raise job.error("memory_fraction", "PyTorch takes no share at start; to leave room, give `headroom`")
-    recipe, placement, assumptions = recipe_of(job, config)
+    if job.framework not in (None, "pytorch", "transformers", "litgpt"):
+        raise job.error("framework", f"only PyTorch models can be traced, not {job.framework}'s")
+    plan = resolve(job, stored_type=str(config.get("dtype") or config.get("torch_dtype") or "") if config else None)
+    recipe, placement, assumptions = recipe_of(plan, config), plan.placement, plan.notes.assumptions
     trace = _trace(job, recipe, job.batch_size, progress)
     expandable = job.allocator == "expandable"
     peaks = peaks_of(trace, placement, expandable=expandable, need_only=need_only)
@@ -62,7 +67,7 @@ def traced_footprint(
         found.pop("cuda", None)
     assumptions.append("traced with " + ", ".join(f"{name} {version}" for name, version in trace.versions.items()))
     asked, used = job.versions.get("transformers"), trace.versions.get("transformers")
-    if asked and used and asked.split(".")[:2] != used.split(".")[:2]:
+    if asked and used and (parse_version(asked) or ())[:2] != (parse_version(used) or ())[:2]:
         assumptions.append(f"transformers {asked} is taken to allocate as {used} does; set `python` to trace with it")
     return Footprint(
         method="trace",
@@ -79,7 +84,7 @@ def traced_footprint(
         largest_allocation_bytes=peaks.largest,
         likely_error=peaks.likely_error(_LIKELY_ERROR_SHARDED if placement.shards_optimizer else LIKELY_ERROR),
         assumptions=(*assumptions, *trace.assumptions),
-        unmodelled=(*unmodelled(job, config), *trace.unmodelled),
+        unmodelled=(*plan.notes.unmodelled, *trace.unmodelled),
         layers=trace.layers if layers else (),
     )
 

@@ -27,7 +27,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
     autocast_type: str | None
     # Whether weights, gradients and optimizer state are left out of the trace, to be placed when it is replayed.
     marks_states: bool
-    optimizer: str
+    # A class of torch.optim and its arguments.
+    optimizer: tuple[str, dict[str, Any]] | None
     accumulates: bool
     eval_batch_size: int | None
     # Evaluation at the training batch size, whatever that is.

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 
+from gpuprobe.estimator.core.optimizers import OPTIMIZERS
 from gpuprobe.estimator.core.timeline import ACTIVATIONS, GRADIENTS, OPTIMIZER, WEIGHTS, WORKSPACES
 from gpuprobe.estimator.graph.miopen import search_buffer
 from gpuprobe.estimator.graph.network import Graph, Op, Tensor
-from gpuprobe.estimator.graph.usage import ACTIVATION_GRADIENTS, LAYER_BUFFERS, STATES, Run, Usage
+from gpuprobe.estimator.graph.usage import ACTIVATION_GRADIENTS, LAYER_BUFFERS, Run, Usage
 from gpuprobe.units import MIB
 
 COLUMNS = "column buffers"
@@ -24,7 +25,7 @@ _LIKELY_ERROR = 0.05
 def usage(run: Run) -> Usage:
     used, model = Usage(_LIKELY_ERROR), run.model
     # The solver gives every weight a diff and a history, even at a learning rate or momentum of 0.
-    histories = 0 if run.optimizer == "none" else max(1, STATES[run.optimizer]) + model.weight_copies
+    histories = 0 if run.optimizer == "none" else max(1, OPTIMIZERS[run.optimizer].states) + model.weight_copies
     for weight in model.graph.weights():
         used.add(WEIGHTS, weight.nbytes)
         used.add(GRADIENTS, weight.nbytes, run.training)

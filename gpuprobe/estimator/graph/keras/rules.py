@@ -69,6 +69,6 @@ def _pool(run: Run, assumptions: list[str]) -> Pool:
         assumptions.append(f"memory_fraction {_JAX_SHARE}, JAX's default")
         return Pool(fraction=_JAX_SHARE, of="total")
     assumptions.append("no memory_fraction, so TensorFlow takes nearly all that is free")
-    if (run.version("tensorflow") or (2,)) < (2,) or "miopen" in run.job.versions:
+    if run.plan.before("tensorflow", (2,)) or "miopen" in run.job.versions:
         return Pool(fraction=_TENSORFLOW_1_SHARE, of="free")
     return Pool(fraction=1.0, of="free", reserve=_TENSORFLOW_RESERVE)

@@ -15,14 +15,6 @@ from .adapt import blocks
 from .hollow import leaves
 from .ledger import Ledger
 
-_OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
-    "sgd": ("SGD", {}),
-    "sgd-momentum": ("SGD", {"momentum": 0.9}),
-    "adam": ("Adam", {}),
-    "adamw": ("AdamW", {}),
-    "adagrad": ("Adagrad", {}),
-    "rmsprop": ("RMSprop", {}),
-}
 _STATE = "optimizer state"
 
 
@@ -45,8 +37,8 @@ class TracedStates:
                 ledger.place(buffer, "buffers")
         self._trained = [weight for weight in model.parameters() if weight.requires_grad]
         self._optimizer = None
-        if recipe["optimizer"] in _OPTIMIZERS:
-            name, options = _OPTIMIZERS[recipe["optimizer"]]
+        if recipe["optimizer"]:
+            name, options = recipe["optimizer"]
             # On a GPU torch steps all the weights at once, which takes temporaries as large as all of them.
             ledger.part = _STATE
             foreach = not recipe["before_torch_2"]

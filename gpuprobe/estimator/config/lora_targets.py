@@ -8,7 +8,6 @@ from gpuprobe.text import did_you_mean, fold
 
 QKV = ("q", "k", "v")
 MLP = ("gate", "up", "down")
-DEFAULT_TARGETS = ("q_proj", "v_proj")
 
 _NAMES: dict[tuple[str, ...], str] = {
     ("q",): "q_proj q query",
