@@ -1,4 +1,4 @@
-"""Writes down a forward pass, an operation at a time. Only sizes matter, so a tensor is a count and an itemsize."""
+"""Records a forward pass, an operation at a time. Only sizes matter, so a tensor is a count and an itemsize."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from math import prod
 
 from gpuprobe.estimator.config.architecture import Architecture
 from gpuprobe.estimator.config.settings import Settings
-from gpuprobe.estimator.core.autograd import Op, Parameter, Stage, Value
+from gpuprobe.estimator.core.autograd import Operation, Parameter, Stage, Value
 from gpuprobe.estimator.core.timeline import ACTIVATIONS, LOGITS
 
 WEIGHT_COPIES = "weight copies"
@@ -24,7 +24,7 @@ class Builder:
         # The itemsize of matrix products.
         self.compute = 2 if settings.autocast else settings.itemsize
         self.stages: list[Stage] = []
-        # What the variables of the function that runs the layers name. They go when it returns.
+        # Tensors held by local variables of the function that runs the layers, and freed when it returns.
         self.around_layers: list[Value] = []
 
     def begin(self, name: str, kind: str, indices: tuple[int, ...] = ()) -> None:
@@ -79,35 +79,37 @@ class Builder:
             for value in saves:
                 if type(value) is not Parameter:
                     saved.append(value.base or value)
-        self.stage.ops.append(Op((output,), reads, differentiated, saved, keeps, scratch, backward, passes_gradient))
+        self.stage.ops.append(
+            Operation((output,), reads, differentiated, saved, keeps, scratch, backward, passes_gradient)
+        )
         return output
 
     def hold(self, *values: Value) -> None:
-        """A variable names these until here, so they are not freed earlier."""
+        """Keeps `values` alive up to this point, as a Python variable would."""
         reads = [value.base or value for value in values]
         for value in reads:
             value.uses += 1
-        self.stage.ops.append(Op((), reads, [], []))
+        self.stage.ops.append(Operation((), reads, [], []))
 
     def keep(self, value: Value) -> Value:
-        """It lives until the step is over."""
+        """Keeps `value` alive until the step is over, and returns it."""
         storage = value.base or value
         storage.uses += 1
         self.stage.returned.append(storage)
         return value
 
     def share(self, value: Value) -> Value:
-        """Every layer may read it or save it."""
+        """Keeps `value` alive for as long as any layer may read or save it, and returns it."""
         if self.training:
             return self.keep(value)
         self.around_layers.append(value)
         return value
 
     def split(self, x: Value, *counts: int) -> tuple[Value, ...]:
-        """Views, each of which keeps the whole alive."""
+        """Returns views of `x` with these element counts. Each keeps all of `x` alive."""
         storage = x.base or x
         views = tuple(Value(count, x.itemsize, x.needs_gradient, x.part, storage) for count in counts)
-        self.stage.ops.append(Op(views, [], [x] if x.needs_gradient else [], []))
+        self.stage.ops.append(Operation(views, [], [x] if x.needs_gradient else [], []))
         return views
 
     def copy(self, x: Value, part: str = ACTIVATIONS) -> Value:

@@ -105,11 +105,11 @@ def described_footprint(job: Job, config: Config, *, layers: bool = False, need_
 
 
 def _fullest(
-    a: Architecture, settings: Settings, works: list[runs.Work], expandable: bool, need_only: bool
-) -> tuple[runs.Run, Peaks]:
+    a: Architecture, settings: Settings, works: list[runs.Workload], expandable: bool, need_only: bool
+) -> tuple[runs.Rank, Peaks]:
     if _window_hides_fallback(a, settings, works[0]):
         works = works + [replace(each, length=a.window - 1) for each in works]
-    ranks = (runs.run_of(a, settings, each) for each in works)
+    ranks = (runs.simulate_rank(a, settings, each) for each in works)
     measured = ((run, measure(run.timeline, expandable=expandable, need_only=need_only)) for run in ranks)
     return max(measured, key=lambda pair: pair[1].need)
 
@@ -136,7 +136,7 @@ def _with_input_shape(job: Job, a: Architecture) -> Architecture:
     return replace(a, image=replace(a.image, height=job.input_shape[1], width=job.input_shape[2]))
 
 
-def _work(job: Job, a: Architecture, plan: Plan) -> runs.Work:
+def _work(job: Job, a: Architecture, plan: Plan) -> runs.Workload:
     length = a.image.patches + 1 if a.image else job.seq_len
     if job.batch_size is None or length is None:
         raise job.error(
@@ -155,7 +155,7 @@ def _work(job: Job, a: Architecture, plan: Plan) -> runs.Work:
         plan.notes.assumptions.append(
             f"{total} tokens is over the model's {a.longest} positions, so it needs rope scaling"
         )
-    return runs.Work(
+    return runs.Workload(
         batch=job.batch_size, length=length, new_tokens=job.new_tokens or 0, eval_batch=job.eval_batch_size or 0
     )
 
@@ -190,8 +190,10 @@ def _note_loop(a: Architecture, settings: Settings, plan: Plan) -> None:
         note("paged-adamw's state moves to host memory when the card is full, so it is not counted")
 
 
-def _pipeline_ends(job: Job, a: Architecture, settings: Settings, work: runs.Work, plan: Plan) -> list[runs.Work]:
-    """The fullest stage is the first, which holds the most passes, or the last, which has the head."""
+def _pipeline_ends(
+    job: Job, a: Architecture, settings: Settings, work: runs.Workload, plan: Plan
+) -> list[runs.Workload]:
+    """The workloads of the stages that can be fullest: the first holds the most passes, and the last has the head."""
     stages = job.pipeline_parallel or 1
     if stages == 1 or a.body == "encoder-decoder":
         return [work]
@@ -205,7 +207,7 @@ def _pipeline_ends(job: Job, a: Architecture, settings: Settings, work: runs.Wor
     ]
 
 
-def _window_hides_fallback(a: Architecture, settings: Settings, work: runs.Work) -> bool:
+def _window_hides_fallback(a: Architecture, settings: Settings, work: runs.Workload) -> bool:
     """Beyond a sliding window sdpa is given a mask and repeated keys, for which it may have the fused kernel that it
     lacks for shared ones. A batch just short of the window may then need more than a longer one."""
     unfused = settings.attention == "sdpa" and not settings.fuses_attention(shared_keys=True)

@@ -1,4 +1,4 @@
-"""One forward pass of a whole model, as stages. Layers that are alike are written down once."""
+"""One forward pass of a whole model, as stages. Layers that are alike are recorded once."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuprobe.estimator.config.architecture import Architecture
-from gpuprobe.estimator.config.attention import Reach, attention, local_heads
+from gpuprobe.estimator.config.attention import AttentionScope, attention, local_heads
 from gpuprobe.estimator.config.builder import Builder
 from gpuprobe.estimator.config.heads import head
 from gpuprobe.estimator.config.linear import linear, product
@@ -135,7 +135,7 @@ def _requiring_gradient(b: Builder, x: Value) -> Value:
 def _stack(b: Builder, x: Value, run: Pass, layers: range, name: str, causal: bool, source: Value | None) -> Value:
     a, settings = b.architecture, b.settings
     caches = causal and b.profile.grows_cache and not run.training and (a.use_cache or bool(run.samples))
-    full = Reach(queries=run.length, fresh=run.length, past=run.past, caches=caches)
+    full = AttentionScope(queries=run.length, fresh=run.length, past=run.past, caches=caches)
     full = replace(full, rotary=_rotary_table(b, run), bias=_position_bias(b, full))
     windowed = full
     if a.window and b.profile.trims_cache_to_window:
@@ -149,13 +149,13 @@ def _stack(b: Builder, x: Value, run: Pass, layers: range, name: str, causal: bo
         full = windowed = replace(full, mask=_mask(b, full, 1))
     cross = None
     if source:
-        cross = Reach(queries=run.length, fresh=run.encoded, caches=caches, source=source)
+        cross = AttentionScope(queries=run.length, fresh=run.encoded, caches=caches, source=source)
         cross = replace(cross, bias=b.share(b.op((), a.heads * run.length * run.encoded, b.compute)))
     if a.masks_bias:
         full = windowed = _with_masked_bias(b, full)
         cross = cross and _with_masked_bias(b, cross)
     b.end(x, run.length, a.hidden)
-    for indices, slides, dense in _alike(a, layers, windowed != full):
+    for indices, slides, dense in _layer_groups(a, layers, windowed != full):
         b.begin(name, "layer" if dense else "experts", indices)
         _add_buffers(b)
         x = b.end(_layer(b, x, windowed if slides else full, cross, dense), run.length, a.hidden)
@@ -164,15 +164,15 @@ def _stack(b: Builder, x: Value, run: Pass, layers: range, name: str, causal: bo
     return x
 
 
-def _with_masked_bias(b: Builder, reach: Reach) -> Reach:
-    assert reach.bias is not None
-    masked = b.op((reach.bias,), b.batch * reach.bias.count, b.settings.itemsize)
-    return replace(reach, bias=b.share(masked), mask=None)
+def _with_masked_bias(b: Builder, scope: AttentionScope) -> AttentionScope:
+    assert scope.bias is not None
+    masked = b.op((scope.bias,), b.batch * scope.bias.count, b.settings.itemsize)
+    return replace(scope, bias=b.share(masked), mask=None)
 
 
-def _alike(a: Architecture, layers: range, windows_differ: bool) -> Iterator[tuple[tuple[int, ...], bool, bool]]:
-    """The first layer stands alone, since its input may need no gradient. So does the last, where the layers share
-    an input whose gradient it is the first to allocate."""
+def _layer_groups(a: Architecture, layers: range, windows_differ: bool) -> Iterator[tuple[tuple[int, ...], bool, bool]]:
+    """Yields groups of identical layers as (indices, windowed, dense). The first layer is its own group, as its input
+    may need no gradient. So is T5's last, which allocates the gradient of the shared position bias."""
     groups: dict[tuple[int, bool, bool], list[int]] = {}
     windowed = a.windowed_layers if windows_differ else ()
     dense = a.experts.dense_layers if a.experts else layers
@@ -190,20 +190,20 @@ def _rotary_table(b: Builder, run: Pass) -> Value | None:
     return b.share(b.op((), 2 * run.length * max(1, int(a.head_size * a.rotary_share)), b.settings.itemsize))
 
 
-def _position_bias(b: Builder, reach: Reach) -> Value | None:
+def _position_bias(b: Builder, scope: AttentionScope) -> Value | None:
     a = b.architecture
     heads = local_heads(b)[0]
     if a.alibi:
-        return b.share(b.op((), b.batch * heads * reach.queries * reach.keys, b.settings.itemsize))
+        return b.share(b.op((), b.batch * heads * scope.queries * scope.keys, b.settings.itemsize))
     if not a.relative_buckets:
         return None
-    pairs = reach.queries * reach.keys
+    pairs = scope.queries * scope.keys
     table = b.parameter(a.relative_buckets, heads)
     return b.share(b.op((table,), heads * pairs, table.itemsize, keeps=(pairs * 8,)))
 
 
-def _mask(b: Builder, reach: Reach, itemsize: int) -> Value:
-    return b.share(b.op((), (b.batch if itemsize > 1 else 1) * reach.queries * reach.keys, itemsize))
+def _mask(b: Builder, scope: AttentionScope, itemsize: int) -> Value:
+    return b.share(b.op((), (b.batch if itemsize > 1 else 1) * scope.queries * scope.keys, itemsize))
 
 
 def _add_buffers(b: Builder) -> None:
@@ -214,7 +214,7 @@ def _add_buffers(b: Builder) -> None:
         b.stage.buffers += [a.longest * int(a.head_size * a.rotary_share) * b.settings.itemsize] * 2
 
 
-def _layer(b: Builder, x: Value, reach: Reach, cross: Reach | None, dense: bool) -> Value:
+def _layer(b: Builder, x: Value, scope: AttentionScope, cross: AttentionScope | None, dense: bool) -> Value:
     a = b.architecture
 
     def feed_forward(normed: Value) -> Value:
@@ -228,7 +228,7 @@ def _layer(b: Builder, x: Value, reach: Reach, cross: Reach | None, dense: bool)
         return residual if a.layout == "post" else norm(b, residual)
 
     normed = entering(x)
-    attended, held = attention(b, normed, reach)
+    attended, held = attention(b, normed, scope)
     if a.layout in ("parallel", "parallel-shared"):
         attended = b.dropout(attended, a.residual_dropout)
         fed = feed_forward(normed if a.layout == "parallel-shared" else norm(b, x))

@@ -16,7 +16,7 @@ from gpuprobe.estimator.core.timeline import KV_CACHE, PROMPT_CACHE, WORKSPACES,
 from gpuprobe.units import round_up
 
 
-class Work(Struct, frozen=True, kw_only=True):
+class Workload(Struct, frozen=True, kw_only=True):
     batch: int
     length: int
     new_tokens: int = 0
@@ -26,14 +26,14 @@ class Work(Struct, frozen=True, kw_only=True):
     in_flight: int = 1
 
 
-class Run(Struct, frozen=True):
+class Rank(Struct, frozen=True):
     timeline: Timeline
     stages: list[Stage]
     # Segments that a growing cache leaves behind, which stay reserved while the card has room.
     outgrown: int = 0
 
 
-def run_of(a: Architecture, settings: Settings, work: Work) -> Run:
+def simulate_rank(a: Architecture, settings: Settings, work: Workload) -> Rank:
     first = Pass(batch=work.batch, length=work.length, encoded=work.length, layers=work.layers)
     if settings.training:
         return _training(a, settings, work, first)
@@ -46,13 +46,13 @@ def run_of(a: Architecture, settings: Settings, work: Work) -> Run:
         _add_whole_cache(timeline, a, settings, work)
     loops.infer(timeline, stages, settings.placement)
     if work.new_tokens < 2 or not settings.profile.grows_cache:
-        return Run(timeline, stages)
+        return Rank(timeline, stages)
     last = forward_pass(a, settings, replace(first, length=1, past=first.length + work.new_tokens - 2))
     loops.infer(timeline, last, settings.placement)
-    return Run(timeline, stages, _outgrown(stages, last, work.new_tokens))
+    return Rank(timeline, stages, _outgrown(stages, last, work.new_tokens))
 
 
-def _training(a: Architecture, settings: Settings, work: Work, first: Pass) -> Run:
+def _training(a: Architecture, settings: Settings, work: Workload, first: Pass) -> Rank:
     timeline, stages = Timeline(), forward_pass(a, settings, replace(first, training=True, scored=True))
     _add_unpacking_buffer(timeline, settings, stages)
     loops.train(timeline, stages, settings.placement, checkpointing=settings.checkpointing, in_flight=work.in_flight)
@@ -61,7 +61,7 @@ def _training(a: Architecture, settings: Settings, work: Work, first: Pass) -> R
             replace(a, use_cache=False), settings, replace(first, batch=work.eval_batch, scored=True)
         )
         loops.infer(timeline, evaluation, settings.placement)
-    return Run(timeline, stages)
+    return Rank(timeline, stages)
 
 
 def _add_unpacking_buffer(timeline: Timeline, settings: Settings, stages: list[Stage]) -> None:
@@ -71,7 +71,7 @@ def _add_unpacking_buffer(timeline: Timeline, settings: Settings, stages: list[S
         timeline.allocate(2 * max(shape[-2] * shape[-1] for shape in shapes), WORKSPACES)
 
 
-def _add_whole_cache(timeline: Timeline, a: Architecture, settings: Settings, work: Work) -> None:
+def _add_whole_cache(timeline: Timeline, a: Architecture, settings: Settings, work: Workload) -> None:
     tokens, heads = work.length + work.new_tokens, max(1, a.kv_heads // settings.tensor_parallel)
     if heads > 1:
         # LitGPT caches shared keys and values after repeating them for each head.
@@ -82,7 +82,7 @@ def _add_whole_cache(timeline: Timeline, a: Architecture, settings: Settings, wo
 
 
 def _outgrown(prefill: list[Stage], last: list[Stage], steps: int) -> int:
-    """Once a layer's cache has a segment to itself, each page that it grows by strands a segment of the old size."""
+    """Bytes of cached segments that a growing KV cache abandons: one for each 2 MiB page that a layer's grows by."""
     start = max((each.nbytes for stage in prefill for each in stage.returned if each.part == PROMPT_CACHE), default=0)
     first = round_up(max(start, allocator.OWN_SEGMENT), allocator.PAGE)
     total = 0

@@ -10,7 +10,7 @@ from gpuprobe.estimator.core.timeline import ACTIVATIONS, LOGITS, TEMPORARIES, T
 
 
 class Gradient(Struct, eq=False, gc=False):
-    """Shared when an addition hands one gradient to both of its inputs."""
+    """A gradient's block. It has several holders when an addition hands it to both of its inputs."""
 
     block: int
     holders: int = 1
@@ -43,9 +43,9 @@ class Parameter(Value, eq=False, gc=False):
     adapter: bool = False
 
 
-class Op(Struct, eq=False, gc=False):
+class Operation(Struct, eq=False, gc=False):
     outputs: tuple[Value, ...]
-    # The storages that it is one use of, its own outputs included.
+    # The storages whose use counts it lowers, its own outputs included.
     reads: list[Value]
     # The inputs that get a gradient, and the storages that are kept to work those out.
     differentiated: list[Value]
@@ -64,7 +64,7 @@ class Stage(Struct, eq=False):
     name: str
     type: str
     indices: tuple[int, ...] = ()
-    ops: list[Op] = []
+    ops: list[Operation] = []
     parameters: list[Parameter] = []
     buffers: list[int] = []
     output: Value | None = None
@@ -137,7 +137,7 @@ class Walk:
             self._hooks.after(stage, True)
 
     def finish(self, stages: list[Stage]) -> None:
-        """Let go of what these stages returned."""
+        """Frees the tensors that these stages returned."""
         self._release_each([(stage, stage.returned) for stage in stages])
 
     def _release_each(self, held: list[tuple[Stage, list[Value]]]) -> None:
@@ -161,8 +161,8 @@ class Walk:
         for value in reads + self._boundaries[stage]:
             value.holders += 1
 
-    def _run(self, ops: list[Op], saving: bool, without: Value | None = None) -> None:
-        """Recomputation stops short of the layer's output, `without`."""
+    def _run(self, ops: list[Operation], saving: bool, without: Value | None = None) -> None:
+        """Runs `ops` forward. A recomputation does not allocate the layer's output, which it passes as `without`."""
         allocate, free = self._timeline.allocate, self._timeline.free
         for op in ops:
             kept = [allocate(size, ACTIVATIONS) for size in op.keeps] if op.keeps else None
@@ -185,7 +185,7 @@ class Walk:
                     if not value.holders:
                         free(value.block)
 
-    def _differentiate(self, op: Op, stage: Stage) -> None:
+    def _differentiate(self, op: Operation, stage: Stage) -> None:
         allocate, free = self._timeline.allocate, self._timeline.free
         output = op.outputs[0]
         shared = output.gradient if op.passes_gradient else None

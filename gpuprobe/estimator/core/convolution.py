@@ -34,6 +34,6 @@ def workspace_bytes(convolution: Convolution) -> int:
     is_matrix_product = prod(convolution.kernel) == convolution.stride == 1
     if convolution.channels_last or is_depthwise or is_matrix_product:
         return 0
-    lanes = max(1, _ALIGNMENT // convolution.itemsize)
+    channels = max(1, _ALIGNMENT // convolution.itemsize)
     shapes = convolution.input, convolution.output, (outputs, inputs // convolution.groups, *convolution.kernel)
-    return sum(shape[0] * round_up(shape[1], lanes) * prod(shape[2:]) for shape in shapes) * convolution.itemsize
+    return sum(shape[0] * round_up(shape[1], channels) * prod(shape[2:]) for shape in shapes) * convolution.itemsize

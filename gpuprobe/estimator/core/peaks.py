@@ -47,7 +47,7 @@ class Peaks(NamedTuple):
         return sum(self.breakdown.values())
 
     def likely_error(self, usual: float) -> float:
-        """A fit that the replay casts doubt on is tight."""
+        """`usual`, plus the share of the need by which a replay overran it."""
         return usual + self.overrun / self.need
 
 
@@ -76,7 +76,7 @@ def measure(timeline: Timeline, *, expandable: bool = False, need_only: bool = F
 
 
 def _changing(peak: Peak) -> int:
-    """The bytes that come and go. They are what leaves gaps."""
+    """The bytes at the peak that are not permanent. Only those cause fragmentation."""
     return max(1, sum(size for part, size in peak.parts.items() if part not in _PERMANENT))
 
 

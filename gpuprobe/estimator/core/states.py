@@ -184,7 +184,7 @@ class ModelStates:
         self._free(gradients)
 
     def _gathered_throughout(self) -> int:
-        """FSDP keeps all that is outside the layers. ZeRO-3 keeps what the backward pass will soon want again."""
+        """Bytes gathered for a whole pass: FSDP's root unit, or the weights that ZeRO-3 keeps for reuse."""
         outside = sum(_weight_bytes(stage) for stage in self._stages if not stage.indices)
         if self._plan.sharding == "fsdp":
             return outside

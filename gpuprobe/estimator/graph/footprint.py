@@ -1,4 +1,4 @@
-"""From a model file to its footprint: read it, settle the job's defaults, and ask the framework's profile."""
+"""From a model file to its footprint: read it, settle the job's defaults, and apply the framework's rules."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gpuprobe.estimator.core.plan import resolve
 from gpuprobe.estimator.core.timeline import GRADIENTS, OPTIMIZER
 from gpuprobe.estimator.graph.model import Model, Row
 from gpuprobe.estimator.graph.settings import FRAMEWORKS, apply_precision, framework_for
-from gpuprobe.estimator.graph.usage import Run, Usage
+from gpuprobe.estimator.graph.usage import GraphJob, Usage
 from gpuprobe.footprint import Footprint, Layer
 from gpuprobe.job.spec import Job
 
@@ -24,7 +24,7 @@ def graph_footprint(job: Job, path: Path, file_format: str, layers: bool) -> Foo
     usual = (
         (model.optimizer, "from the model file") if model.optimizer else (framework.usual_optimizer, "the usual one")
     )
-    run = Run(plan=resolve(job, optimizer=usual), model=model, framework=name)
+    run = GraphJob(plan=resolve(job, optimizer=usual), model=model, framework=name)
     if framework.halves:
         apply_precision(run.plan, model)
     used: Usage = import_module(f"gpuprobe.estimator.graph.{framework.profile}.rules").usage(run)
@@ -60,11 +60,11 @@ def _evaluation(job: Job) -> Job:
 
 def _add_evaluation(used: Usage, evaluation: Footprint) -> None:
     """Evaluation runs between steps, beside the weights and the optimizer's state, and may be the higher peak."""
-    lasting = used.parts.get(OPTIMIZER, 0) + used.parts.get(GRADIENTS, 0)
-    used.add("evaluation", max(0, lasting + (evaluation.tensor_peak_bytes or 0) - sum(used.parts.values())))
+    persistent = used.parts.get(OPTIMIZER, 0) + used.parts.get(GRADIENTS, 0)
+    used.add("evaluation", max(0, persistent + (evaluation.tensor_peak_bytes or 0) - sum(used.parts.values())))
 
 
-def _defaults(run: Run) -> list[str]:
+def _defaults(run: GraphJob) -> list[str]:
     job, model = run.job, run.model
     listed = {
         f"framework {run.framework}, from the model's format": job.framework is None,

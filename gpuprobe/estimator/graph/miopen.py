@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from gpuprobe.estimator.graph.usage import Run
+from gpuprobe.estimator.graph.usage import GraphJob
 
 _SEARCHES_IN_PLACE_SINCE = (2,)
 
 
-def search_buffer(run: Run) -> dict[str, int]:
+def search_buffer(run: GraphJob) -> dict[str, int]:
     """While it times a convolution's algorithms, MIOpen 1 writes each result to a copy of its own."""
     if not run.plan.before("miopen", _SEARCHES_IN_PLACE_SINCE):
         return {}

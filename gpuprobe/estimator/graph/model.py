@@ -101,7 +101,7 @@ class Call:
         return [self.shape, *(tensor.shape for tensor in self.inputs[1:])]
 
     def weight_key(self, index: int) -> Hashable:
-        """What tells this layer's `index`th weight from others. Layers that give the same key share the weight."""
+        """The key of this layer's `index`th weight. Layers that give the same key share the weight."""
         return self, index
 
     def weight(self, *shape: int, trainable: bool = True) -> Weight:
@@ -162,7 +162,7 @@ def keeps_shape(kind: str, **attrs: Any) -> Rule:
 
 
 def unknown_layer(job: Job, label: str, known: Iterable[str] = ()) -> Rule:
-    """The rule for a type that no table has, if the job vouches for it."""
+    """The rule for an unknown type of layer. Raises LayerError unless the job lists it in `keep_shape`."""
     vouched = job.model_args.get(KEEP_SHAPE, ())
     if label in (vouched if isinstance(vouched, list | tuple) else [vouched]):
         return keeps_shape("activation")

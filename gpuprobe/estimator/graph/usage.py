@@ -20,7 +20,7 @@ ACTIVATION_GRADIENTS = "activation gradients"
 LAYER_BUFFERS = "layer buffers"
 
 
-class Run(Struct, frozen=True, kw_only=True):
+class GraphJob(Struct, frozen=True, kw_only=True):
     """A model file, with the framework that runs it and the job's plan."""
 
     plan: Plan
@@ -65,7 +65,7 @@ class Usage:
         self.largest = max([self.largest, *(block[0] for block in timeline.blocks)])
 
 
-def lasting(run: Run) -> Iterable[tuple[int, str]]:
+def persistent_tensors(run: GraphJob) -> Iterable[tuple[int, str]]:
     """The size and part of each weight, and of the optimizer's state for those that are trained."""
     for weight in run.model.graph.weights():
         yield weight.nbytes, WEIGHTS

@@ -93,7 +93,7 @@ def _trace(job: Job, recipe: Recipe, batch_size: int, progress: Progress | None)
     site = cache.Site.of(job)
     traces = cache.load(site, recipe)
     exact = next((trace for trace in traces if trace.batch_size == batch_size), None)
-    if found := exact or scaling.between(traces, batch_size):
+    if found := exact or scaling.interpolate(traces, batch_size):
         return found
     from gpuprobe.estimator.trace.process import run_trace
 

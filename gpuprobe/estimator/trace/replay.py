@@ -46,7 +46,7 @@ def timeline_of(trace: Trace, placement: Placement, *, cudnn_workspaces: bool, u
 
 
 def peaks_of(trace: Trace, placement: Placement, *, expandable: bool, need_only: bool) -> peaks.Peaks:
-    """What the job uses counts cuDNN's workspaces. What it needs does not: refused one, torch tries a leaner kernel."""
+    """Counts cuDNN's workspaces in the peaks but not in the need: when one is refused, torch tries a leaner kernel."""
     lean = peaks.measure(
         timeline_of(trace, placement, cudnn_workspaces=False), expandable=expandable, need_only=need_only
     )

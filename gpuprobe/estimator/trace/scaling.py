@@ -18,32 +18,32 @@ from gpuprobe.estimator.trace.messages import Trace
 _SMALLEST = 2
 
 
-class _NotOnALine(Exception):
+class _NotLinear(Exception):
     pass
 
 
-def between(traces: Sequence[Trace], batch_size: int) -> Trace | None:
+def interpolate(traces: Sequence[Trace], batch_size: int) -> Trace | None:
     ordered = sorted((trace for trace in traces if trace.batch_size >= _SMALLEST), key=lambda trace: trace.batch_size)
     for low, middle, high in combinations(ordered, 3):
         if low.batch_size < batch_size < high.batch_size and low.events == middle.events == high.events:
             ends, span = (msgspec.to_builtins(low), msgspec.to_builtins(high)), high.batch_size - low.batch_size
             try:
-                if _along(*ends, middle.batch_size - low.batch_size, span) == msgspec.to_builtins(middle):
-                    return msgspec.convert(_along(*ends, batch_size - low.batch_size, span), Trace)
-            except _NotOnALine:
+                if _interpolated(*ends, middle.batch_size - low.batch_size, span) == msgspec.to_builtins(middle):
+                    return msgspec.convert(_interpolated(*ends, batch_size - low.batch_size, span), Trace)
+            except _NotLinear:
                 continue
     return None
 
 
-def _along(low: Any, high: Any, steps: int, span: int) -> Any:
+def _interpolated(low: Any, high: Any, steps: int, span: int) -> Any:
     if low == high:
         return low
     if type(low) is type(high) is int and not (high - low) % span:
         return low + (high - low) // span * steps
     if isinstance(low, dict):
-        return {name: _along(value, high[name], steps, span) for name, value in low.items()}
+        return {name: _interpolated(value, high[name], steps, span) for name, value in low.items()}
     if isinstance(low, list | tuple) and len(low) == len(high):
         return (list if isinstance(low, list) else tuple)(
-            _along(*pair, steps, span) for pair in zip(low, high, strict=True)
+            _interpolated(*pair, steps, span) for pair in zip(low, high, strict=True)
         )
-    raise _NotOnALine
+    raise _NotLinear

@@ -8,7 +8,7 @@ from gpuprobe.estimator.core.optimizers import OPTIMIZERS
 from gpuprobe.estimator.core.timeline import ACTIVATIONS, GRADIENTS, OPTIMIZER, WEIGHTS, WORKSPACES
 from gpuprobe.estimator.graph.miopen import search_buffer
 from gpuprobe.estimator.graph.network import Graph, Op, Tensor
-from gpuprobe.estimator.graph.usage import ACTIVATION_GRADIENTS, LAYER_BUFFERS, Run, Usage
+from gpuprobe.estimator.graph.usage import ACTIVATION_GRADIENTS, LAYER_BUFFERS, GraphJob, Usage
 from gpuprobe.units import MIB
 
 COLUMNS = "column buffers"
@@ -22,7 +22,7 @@ _FLOAT = 4
 _LIKELY_ERROR = 0.05
 
 
-def usage(run: Run) -> Usage:
+def usage(run: GraphJob) -> Usage:
     used, model = Usage(_LIKELY_ERROR), run.model
     # The solver gives every weight a diff and a history, even at a learning rate or momentum of 0.
     histories = 0 if run.optimizer == "none" else max(1, OPTIMIZERS[run.optimizer].states) + model.weight_copies
@@ -43,7 +43,7 @@ def usage(run: Run) -> Usage:
     return used
 
 
-def _add_net(used: Usage, graph: Graph, run: Run, training: bool) -> None:
+def _add_net(used: Usage, graph: Graph, run: GraphJob, training: bool) -> None:
     hip = run.framework == "hipcaffe"
     backward, diffs = _backward_pass(graph, run.model.settings["force_backward"]) if training else (set(), Counter())
     touched: set[Tensor] = set()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpuprobe.estimator.core.timeline import ACTIVATIONS, GRADIENTS, OPTIMIZER, WEIGHTS, WORKSPACES
 from gpuprobe.estimator.graph.network import Graph, Op
-from gpuprobe.estimator.graph.usage import ACTIVATION_GRADIENTS, LAYER_BUFFERS, Run, Usage
+from gpuprobe.estimator.graph.usage import ACTIVATION_GRADIENTS, LAYER_BUFFERS, GraphJob, Usage
 
 BATCH_NORM = "batch-norm copies"
 HALF = "16-bit copies"
@@ -13,7 +13,7 @@ _FLOAT = 4
 _LIKELY_ERROR = 0.05
 
 
-def usage(run: Run) -> Usage:
+def usage(run: GraphJob) -> Usage:
     used, settings = Usage(_LIKELY_ERROR), run.model.settings
     graph = run.model.enlarged or run.model.graph
     adam = run.optimizer in ("adam", "adamw")

@@ -9,7 +9,7 @@ from gpuprobe.estimator.core.timeline import GRADIENTS, WORKSPACES, Timeline
 from gpuprobe.estimator.graph.miopen import search_buffer
 from gpuprobe.estimator.graph.network import Op
 from gpuprobe.estimator.graph.step import KERNELS, Kernel, derive, record
-from gpuprobe.estimator.graph.usage import Run, Usage, lasting
+from gpuprobe.estimator.graph.usage import GraphJob, Usage, persistent_tensors
 from gpuprobe.footprint import Pool
 from gpuprobe.units import MIB
 
@@ -28,9 +28,9 @@ _TORCH_KERNELS = {
 }
 
 
-def usage(run: Run) -> Usage:
+def usage(run: GraphJob) -> Usage:
     used, timeline = Usage(_LIKELY_ERROR), Timeline()
-    for size, part in lasting(run):
+    for size, part in persistent_tensors(run):
         timeline.allocate(size, part)
     kernels = {"tensorflow": _TENSORFLOW_KERNELS, "pytorch": _TORCH_KERNELS}.get(run.framework, KERNELS)
     step = derive(run.model, run.training, kernels, _scratch)
@@ -62,7 +62,7 @@ def _scratch(op: Op) -> Sequence[int]:
     return (op.attrs["gates"] * op.outputs[0].itemsize,) if "gates" in op.attrs else ()
 
 
-def _pool(run: Run, assumptions: list[str]) -> Pool:
+def _pool(run: GraphJob, assumptions: list[str]) -> Pool:
     if run.job.memory_fraction:
         return Pool(fraction=run.job.memory_fraction, of="total")
     if run.framework == "jax":

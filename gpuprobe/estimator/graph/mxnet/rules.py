@@ -7,7 +7,7 @@ from itertools import count
 
 from gpuprobe.estimator.core.timeline import ACTIVATIONS, GRADIENTS, WORKSPACES
 from gpuprobe.estimator.graph.step import KERNELS, Buffer, Kernel, Step, derive, overwritten
-from gpuprobe.estimator.graph.usage import Run, Usage, lasting
+from gpuprobe.estimator.graph.usage import GraphJob, Usage, persistent_tensors
 from gpuprobe.units import MIB
 
 _KERNELS = {
@@ -23,9 +23,9 @@ _MATCH_RANGE = 16
 _LIKELY_ERROR = 0.08
 
 
-def usage(run: Run) -> Usage:
+def usage(run: GraphJob) -> Usage:
     used = Usage(_LIKELY_ERROR)
-    for size, part in lasting(run):
+    for size, part in persistent_tensors(run):
         used.add(part, size)
     step = derive(run.model, run.training, _KERNELS)
     for buffer in step.inputs:
@@ -72,7 +72,7 @@ def plan(step: Step) -> list[int]:
     return sizes
 
 
-def _workspace(run: Run) -> int:
+def _workspace(run: GraphJob) -> int:
     """One scratch space serves all layers. cuDNN's fastest algorithm within a layer's `workspace` limit sets its size.
 
     That choice is cuDNN's, so this takes the most that one of its GEMM algorithms asks for: the whole batch, unrolled.

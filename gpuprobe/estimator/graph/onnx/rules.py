@@ -8,7 +8,7 @@ from gpuprobe.estimator.core.peaks import FRAGMENTATION
 from gpuprobe.estimator.core.timeline import Timeline
 from gpuprobe.estimator.graph.miopen import search_buffer
 from gpuprobe.estimator.graph.step import KERNELS, derive, record
-from gpuprobe.estimator.graph.usage import Run, Usage, lasting
+from gpuprobe.estimator.graph.usage import GraphJob, Usage, persistent_tensors
 from gpuprobe.units import GIB, MIB, round_up
 
 # Its arithmetic operators never write over an input. Its activations do.
@@ -91,9 +91,9 @@ def replay(timeline: Timeline, doubling: bool) -> Arena:
     return arena
 
 
-def usage(run: Run) -> Usage:
+def usage(run: GraphJob) -> Usage:
     used = Usage(_LIKELY_ERROR)
-    for size, part in lasting(run):
+    for size, part in persistent_tensors(run):
         used.add(part, size)
     fixed = sum(used.parts.values())
     timeline = record(derive(run.model, run.training, _KERNELS), Timeline())

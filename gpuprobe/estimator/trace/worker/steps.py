@@ -28,7 +28,7 @@ def trace(device: Any, code: dict[str, Any], recipe: dict[str, Any], batch_size:
     random.seed(0)
     torch.default_generator.manual_seed(0)
     enter("building the model")
-    run = _Run(device, code, recipe)
+    run = _Loop(device, code, recipe)
     enter("making the inputs")
     evaluation_size = batch_size if recipe["evaluates_alike"] else recipe["eval_batch_size"]
     # Each step gets a copy of these, so they stay on the host wherever they were made.
@@ -71,7 +71,7 @@ def trace(device: Any, code: dict[str, Any], recipe: dict[str, Any], batch_size:
 
 
 def _called(key: str, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Tells arguments that do not fit from an error inside the job's code."""
+    """Calls `function`. Arguments that do not fit its signature are reported as an error in the job's `key`."""
     try:
         inspect.signature(function).bind(*args, **kwargs)
     except TypeError as error:
@@ -81,7 +81,7 @@ def _called(key: str, function: Any, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-class _Run:
+class _Loop:
     def __init__(self, device: Any, code: dict[str, Any], recipe: dict[str, Any]) -> None:
         self._device, self._code, self._recipe = device, code, recipe
         self._dtype = getattr(torch, recipe["weight_type"]) if recipe["weight_type"] else None
@@ -204,7 +204,7 @@ class _Run:
             self.infer(evaluation, mark)
 
     def _backward(self, loss: Any) -> None:
-        # Tensor.backward would switch the disguise off, and checkpointed code runs again in here.
+        # Tensor.backward would switch the CUDA shim off, and checkpointed code runs again in here.
         self._device.in_backward = True
         torch.autograd.Variable._execution_engine.run_backward(
             (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
