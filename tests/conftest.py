@@ -1,11 +1,13 @@
 import os
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 pytest_plugins = ["tests.rigs.fixtures"]
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+# Shrinking an example that sizes models takes minutes.
+_PHASES = [Phase.explicit, Phase.generate]
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None, phases=_PHASES)
 settings.load_profile("seeded")
 
 _STEERING = ("GPUPROBE_", "CUDA_VISIBLE", "CUDA_DEVICE", "HIP_VISIBLE", "ROCR_VISIBLE", "GPU_DEVICE", "PYTORCH_")
