@@ -153,7 +153,9 @@ class HostMemory(Struct, frozen=True, kw_only=True):
     """The RAM that a job started here could take."""
 
     available_bytes: int
-    # What sets that figure, as a message would name it: "the host", "its cgroup", "its Slurm job".
+    # The most that there could ever be: the host's RAM, or the lowest limit.
+    total_bytes: int | None = None
+    # What sets `available_bytes`, as a message would name it: "the host", "its cgroup", "its Slurm job".
     limited_by: str = "the host"
 
 

@@ -86,10 +86,11 @@ class Amd(Vendor):
     def export(self, chosen: Sequence[Device], gpus: Sequence[Device], runtime: Runtime) -> dict[str, str]:
         agents = [device.uuid for device in _computing(gpus)]
         uuids = [device.uuid for device in chosen if device.uuid in agents]
-        # Partitions and cards with no serial number have no UUID that ROCm knows.
+        # Older kernels' partitions, and cards with no serial number, have no UUID that ROCm knows.
         by_uuid = all(re.fullmatch(r"GPU-[0-9a-f]{16}", uuid) for uuid in uuids)
         first = {ROCR: ",".join(uuids if by_uuid else (str(agents.index(uuid)) for uuid in uuids))}
-        return first | {ORDINAL if runtime == "opencl" else HIP: ",".join(map(str, range(len(uuids))))}
+        # The others number what is left. All are set, since vLLM refuses an inherited one that disagrees.
+        return first | dict.fromkeys((HIP, CUDA, ORDINAL), ",".join(map(str, range(len(uuids)))))
 
 
 def _computing(gpus: Sequence[Device]) -> Sequence[Device]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from gpuprobe.backends import pci
-from gpuprobe.backends.base import listing, read_number, read_text
+from gpuprobe.backends.base import listing, read_number, read_numbers, read_text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def find_units() -> list[Unit]:
     units, withheld = [], False
     for node in nodes:
         # The kernel withholds the properties of a card that our cgroup may not use.
-        facts = _properties(f"{node}/properties")
+        facts = read_numbers(f"{node}/properties")
         withheld |= not facts
         if facts.get("drm_render_minor") and read_number(f"{node}/gpu_id") and (address := _address(facts, cards)):
             units.append(Unit(address, cards[address], node, facts))
@@ -99,24 +99,31 @@ def _has_device_file(unit: Unit) -> bool:
 
 
 def _name(units: list[Unit]) -> None:
-    serials = {unit.address: read_number(f"{unit.folder}/unique_id", 16) for unit in units}
     driver_version = read_text("/sys/module/amdgpu/version") or os.uname().release
-    for index, unit in enumerate(units):
-        # Virtual cards report zero, or all the same number.
-        serial = serials[unit.address]
-        unique = serial and serial != 2**64 - 1 and list(serials.values()).count(serial) == 1
-        card = f"GPU-{serial:016x}" if unique else f"AMD-{unit.address}"
+    # ROCm knows a device by KFD's id, which need not be the one in the card's folder. A divided card has only that.
+    cards = {unit.address: read_number(f"{unit.folder}/unique_id", 16) for unit in units}
+    serials = [unit.facts.get("unique_id") if unit.facts else cards[unit.address] for unit in units]
+    for index, (unit, serial) in enumerate(zip(units, serials, strict=True)):
+        uuid, card = _uuid(serial, serials), None
+        if unit.partition is not None:
+            card = _uuid(cards[unit.address], list(cards.values())) or f"AMD-{unit.address}"
+            uuid = uuid if uuid not in (None, card) else f"{card}-p{unit.partition}"
         architecture = _architecture(unit)
         unit.identity = {
-            "uuid": card if unit.partition is None else f"{card}-p{unit.partition}",
+            "uuid": uuid or f"AMD-{unit.address}",
             "index": index,
             "name": read_text(f"{unit.folder}/product_name") or _marketing_name(unit) or f"AMD {architecture or 'GPU'}",
             "vendor": "amd",
             "pci_bus_id": unit.address,
             "architecture": architecture,
             "driver_version": driver_version,
-            "parent_uuid": None if unit.partition is None else card,
+            "parent_uuid": card,
         }
+
+
+def _uuid(serial: int | None, others: list[int | None]) -> str | None:
+    """Virtual cards report zero, or all the same number, and older kernels give every partition its card's."""
+    return f"GPU-{serial:016x}" if serial and serial != 2**64 - 1 and others.count(serial) == 1 else None
 
 
 def _architecture(unit: Unit) -> str | None:
@@ -138,11 +145,6 @@ def _marketing_name(unit: Unit) -> str | None:
         return None
 
 
-def _properties(path: str) -> dict[str, int]:
-    pairs = (line.split() for line in (read_text(path) or "").split("\n"))
-    return {pair[0]: int(pair[1]) for pair in pairs if len(pair) == 2 and pair[1].isdecimal()}
-
-
 def _bank_bytes(node: str) -> int | None:
-    banks = (_properties(f"{node}/mem_banks/{name}/properties") for name in listing(f"{node}/mem_banks"))
+    banks = (read_numbers(f"{node}/mem_banks/{name}/properties") for name in listing(f"{node}/mem_banks"))
     return sum(bank.get("size_in_bytes", 0) for bank in banks if bank.get("heap_type") in _DEVICE_HEAPS) or None

@@ -8,9 +8,9 @@ from gpuprobe.backends import amd_topology, pci
 from gpuprobe.backends.amd_topology import KFD, Unit
 from gpuprobe.backends.base import (
     AbsentError,
-    host_memory,
     known,
     listing,
+    meminfo,
     read_bytes,
     read_number,
     read_text,
@@ -74,7 +74,7 @@ class Reader:
             used, total = self._pool(unit, "gtt")[1], unit.bank_bytes
         free = None if total is None or used is None else total - used
         if unified and free is not None:
-            available = host_memory()[1]
+            available = meminfo()[1]
             free = None if available is None else max(0, min(free, available))
             used = min(used or 0, total or 0)
         if unit.partition is not None:

@@ -57,6 +57,12 @@ def read_number(path: str, base: int = 10) -> int | None:
         return None
 
 
+def read_numbers(path: str) -> dict[str, int]:
+    """A file of `NAME NUMBER` or `NAME: NUMBER` lines."""
+    pairs = (line.split() for line in (read_text(path) or "").split("\n"))
+    return {pair[0].removesuffix(":"): int(pair[1]) for pair in pairs if len(pair) == 2 and pair[1].isdecimal()}
+
+
 def listing(folder: str) -> list[str]:
     try:
         return os.listdir(folder)
@@ -72,7 +78,7 @@ def known(**values: int | None) -> dict[str, int]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def host_memory() -> tuple[int | None, int | None]:
+def meminfo() -> tuple[int | None, int | None]:
     """MemTotal and MemAvailable, in bytes."""
     lines = (line.split() for line in (read_text("/proc/meminfo") or "").split("\n")[:3])
     sizes = {line[0]: int(line[1]) * 1024 for line in lines if len(line) == 3}

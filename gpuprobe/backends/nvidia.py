@@ -99,6 +99,11 @@ class Nvidia(Vendor):
         return Visible(tuple(shown.values()), certain or not shown, note)
 
     def export(self, chosen: Sequence[Device], gpus: Sequence[Device], runtime: Runtime) -> dict[str, str]:
+        """By index where that is sure, since DeepSpeed's launcher and many vLLM releases take no UUID."""
+        # CUDA does not number a lost card, and beside a MIG slice it ignores the whole ones.
+        if all(gpu.up and not gpu.parent_uuid and (gpu.pci_bus_id or len(gpus) == 1) for gpu in gpus):
+            order = [gpu.uuid for gpu in _in_bus_order(gpus)]
+            return {CUDA: ",".join(str(order.index(device.uuid)) for device in chosen), ORDER: "PCI_BUS_ID"}
         return {CUDA: ",".join(_cuda_name(device.uuid) for device in chosen)}
 
 

@@ -148,7 +148,11 @@ def _slices(card: object, identity: Reading) -> list[tuple[object, Reading]]:
         handle = ask(nv.nvmlDeviceGetMigDeviceHandleByIndex, card, position)
         if handle and (uuid := ask(nv.nvmlDeviceGetUUID, handle)):
             name = ask(nv.nvmlDeviceGetName, handle) or f"{identity['name']} MIG"
-            found.append((handle, identity | {"uuid": uuid, "name": name, "parent_uuid": identity["uuid"]}))
+            # The compute instances of one GPU instance share its memory.
+            instance = ask(nv.nvmlDeviceGetGpuInstanceId, handle)
+            group = None if instance is None else f"{identity['uuid']}/{instance}"
+            own = {"uuid": uuid, "name": name, "parent_uuid": identity["uuid"], "memory_group": group}
+            found.append((handle, identity | own))
     return found
 
 

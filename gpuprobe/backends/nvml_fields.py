@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpuprobe.backends.base import host_memory, known, scaled
+from gpuprobe.backends.base import known, meminfo, scaled
 from gpuprobe.backends.nvml_binding import ask, ask_either, error_code, nv, running
 
 TYPE_CHECKING = False
@@ -43,10 +43,16 @@ def memory(handle: object, identity: Reading) -> Reading:
         except nv.NVMLError as error:
             if error_code(error) != nv.NVML_ERROR_NOT_SUPPORTED or not _is_integrated(identity):
                 return {"problems": [f"NVML gives no memory figures for it: {error}"]}
-            total, free = host_memory()
+            total, free = meminfo()
             used = None if total is None or free is None else total - free
             return {"total_bytes": total, "free_bytes": free, "used_bytes": used, "unified_memory": True}
-    return {"total_bytes": figures.total, "free_bytes": figures.free, "used_bytes": figures.used}
+    reserved = getattr(figures, "reserved", None)
+    return {
+        "total_bytes": figures.total,
+        "free_bytes": figures.free,
+        "used_bytes": figures.used,
+        "reserved_bytes": reserved,
+    }
 
 
 def _is_integrated(identity: Reading) -> bool:

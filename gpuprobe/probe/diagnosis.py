@@ -93,7 +93,7 @@ def _of_environment(snapshot: Snapshot, environ: Mapping[str, str]) -> Iterator[
     for note in dict.fromkeys(filter(None, notes)):
         yield Finding("environment", "note", note)
     if not visible_devices(snapshot.devices, "cuda", environ).order_certain:
-        fix = "Put UUIDs in CUDA_VISIBLE_DEVICES, as `gpuprobe run` does."
+        fix = "Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or name MIG slices by UUID, as `gpuprobe run` does."
         yield Finding("environment", "note", "CUDA may number these devices differently from NVML", fix)
     if any(process.user is None for device in snapshot.devices for process in device.processes or ()):
         fix = "In a container, share the host's PIDs (`--pid host`, or hostPID). Elsewhere, check /proc's hidepid."

@@ -212,6 +212,7 @@ def _fresh_host(target: _Target, prometheus_now: float, now: float) -> _Host | N
         origin=target.origin,
         devices=tuple(sorted(devices, key=lambda device: (device.index, device.uuid))),
         backends=backends,
+        host_memory=series.host_memory_from(own),
     )
     return _Host(instance, snapshot)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from gpuprobe.backends.registry import BACKENDS, BACKENDS_OF, OPENCL, VENDOR_OF_BACKEND
 from gpuprobe.errors import InputError
+from gpuprobe.probe.host_memory import own_memory
 from gpuprobe.probe.merge import LIBCUDA, snapshot_of
 from gpuprobe.probe.presence import driver_file_times
 from gpuprobe.probe.source import Source, collect, stop_all
@@ -93,4 +94,5 @@ class HostProbe:
 
     def _snapshot_of(self, asked: Sequence[str]) -> Snapshot:
         """The snapshot from the backends in `asked`. Another's earlier answer would be stale."""
-        return snapshot_of({name: each if name in asked else Source(name, 0) for name, each in self._sources.items()})
+        sources = {name: each if name in asked else Source(name, 0) for name, each in self._sources.items()}
+        return snapshot_of(sources, own_memory())

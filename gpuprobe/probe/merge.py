@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpuprobe.backends.base import host_memory
+from gpuprobe.backends.base import meminfo
 from gpuprobe.backends.registry import BACKENDS, VENDOR_OF_BACKEND
 from gpuprobe.probe.limits import documented_limits
 from gpuprobe.probe.source import Source
-from gpuprobe.snapshot import Device, Snapshot
+from gpuprobe.snapshot import Device, HostMemory, Snapshot
 
 # Not a backend: it only replaces the documented limits of NVML's devices.
 LIBCUDA = "cuda"
 
 
-def snapshot_of(sources: Mapping[str, Source]) -> Snapshot:
+def snapshot_of(sources: Mapping[str, Source], memory: HostMemory | None) -> Snapshot:
     return Snapshot(
         host=os.uname().nodename.encode(errors="replace").decode(),
         time=time.time(),
         devices=tuple(merged(sources)),
         backends=tuple(sources[name].backend for name in BACKENDS),
+        host_memory=memory,
     )
 
 
@@ -116,7 +118,7 @@ def _with_opencl(device: Device, seen: Device, *, alone: bool) -> Device:
 
 
 def _with_host_memory(device: Device) -> Device:
-    available = host_memory()[1]
+    available = meminfo()[1]
     if available is None or device.total_bytes is None:
         return device
     free = min(available, device.total_bytes)
@@ -128,7 +130,8 @@ def _next_index(devices: Mapping[str, Device]) -> int:
 
 
 def _digits(uuid: str) -> str:
-    return uuid.partition("-")[2].replace("-", "").lower()
+    """A UUID's hexadecimal digits. Jetson's has no prefix."""
+    return re.sub(r"^[A-Z]+-|-", "", uuid).lower()
 
 
 def _slot(device: Device) -> str:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from gpuprobe.backends.registry import BACKENDS, VENDOR_OF_BACKEND
 from gpuprobe.probe.host import DEFAULT_TIMEOUT, chosen_backends
+from gpuprobe.probe.host_memory import host_memory
 from gpuprobe.probe.merge import LIBCUDA, native_uuids, only_opencl_knows_free, snapshot_of
 from gpuprobe.probe.presence import driver_file_times
 from gpuprobe.probe.source import Source, stop_all, wait_for_sources
@@ -64,7 +65,7 @@ class Monitor:
         self._published = threading.Condition()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
-        self.snapshot = snapshot_of(self._sources)
+        self.snapshot = snapshot_of(self._sources, host_memory())
 
     def __enter__(self) -> Monitor:
         self.start()
@@ -108,7 +109,9 @@ class Monitor:
                 down = (
                     replace(each, **failed) if each.name in self._retries else each for each in self.snapshot.backends
                 )
-                self._publish(replace(self.snapshot, time=time.time(), devices=(), backends=tuple(down)))
+                self._publish(
+                    replace(self.snapshot, time=time.time(), devices=(), host_memory=None, backends=tuple(down))
+                )
                 stop_all(list(self._sources.values()))
                 self._sources = {name: Source(name, source.timeout) for name, source in self._sources.items()}
                 self._limits_read_for, self._retries = {}, {name: _Retry(name) for name in self._retries}
@@ -151,7 +154,7 @@ class Monitor:
         return changed
 
     def _update(self) -> None:
-        self._publish(snapshot_of(self._sources))
+        self._publish(snapshot_of(self._sources, host_memory()))
         opencl, libcuda = self._sources["opencl"], self._sources[LIBCUDA]
         if not opencl.busy and not only_opencl_knows_free(self._sources):
             opencl.release()

@@ -12,7 +12,7 @@ from gpuprobe.errors import InputError
 from gpuprobe.probe.validation import validated
 from gpuprobe.snapshot import Device, Snapshot
 from gpuprobe.text import decode, read_bytes
-from gpuprobe.units import MIB
+from gpuprobe.units import LARGEST_SIZE, MIB
 
 LARGEST_SNAPSHOT = 16 * MIB
 _LAST_TIME = 2**35
@@ -52,6 +52,8 @@ def parse_snapshot(data: bytes, source: str) -> Snapshot:
         raise InputError("must be in Unix seconds", file=source, key="time")
     if len({device.uuid for device in snapshot.devices}) < len(snapshot.devices):
         raise InputError("two devices have the same uuid", file=source, key="devices")
+    if snapshot.host_memory and not 0 <= snapshot.host_memory.available_bytes <= LARGEST_SIZE:
+        raise InputError("available_bytes is impossible", file=source, key="host_memory")
     return replace(snapshot, origin="replay", devices=tuple(map(_restored, snapshot.devices)))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import get_args
 
-from gpuprobe.snapshot import Backend, ComputeMode, Device, Limits, Runtime
+from gpuprobe.snapshot import Backend, ComputeMode, Device, HostMemory, Limits, Runtime
 from gpuprobe.units import LARGEST_SIZE
 
 Labels = dict[str, str]
@@ -14,6 +14,8 @@ _Key = tuple[str, ...]
 HOST_INFO = "gpuprobe_host_info"
 DEVICE_INFO = "gpuprobe_device_info"
 AVAILABLE = "gpuprobe_memory_available_bytes"
+RESERVED = "gpuprobe_memory_reserved_bytes"
+HOST_TOTAL, HOST_AVAILABLE = "gpuprobe_host_memory_total_bytes", "gpuprobe_host_memory_available_bytes"
 MODE = "gpuprobe_compute_mode"
 BACKEND_UP = "gpuprobe_backend_up"
 LAST_SUCCESS = "gpuprobe_backend_last_success_timestamp_seconds"
@@ -29,6 +31,8 @@ _JOB_LIMITS = ("gpuprobe_max_allocation_bytes", "gpuprobe_max_work_group_size")
 KERNEL_LIMITS = ("gpuprobe_max_work_item_size", "gpuprobe_local_memory_bytes", "gpuprobe_uniform_work_groups")
 FOR_EVERY_JOB = (
     HOST_INFO,
+    HOST_TOTAL,
+    HOST_AVAILABLE,
     BACKEND_UP,
     LAST_SUCCESS,
     DEVICE_INFO,
@@ -38,10 +42,13 @@ FOR_EVERY_JOB = (
     "gpuprobe_memory_total_bytes",
     "gpuprobe_memory_free_bytes",
     "gpuprobe_memory_leased_bytes",
+    RESERVED,
     AVAILABLE,
     *_JOB_LIMITS,
 )
-OF_THE_HOST = frozenset({HOST_INFO, BACKEND_UP, LAST_SUCCESS, HOST_SCRAPED, ADVANCING, DOWN})
+OF_THE_HOST = frozenset(
+    {HOST_INFO, HOST_TOTAL, HOST_AVAILABLE, BACKEND_UP, LAST_SUCCESS, HOST_SCRAPED, ADVANCING, DOWN}
+)
 _DESCRIBED_BY = (
     "gpu",
     "name",
@@ -51,6 +58,7 @@ _DESCRIBED_BY = (
     "driver_version",
     "architecture",
     "parent_uuid",
+    "memory_group",
     "unified_memory",
 )
 OWN_LABELS = frozenset({"__name__", "uuid", "backend", "mode", "runtime", "dimension", *_DESCRIBED_BY})
@@ -106,6 +114,11 @@ def backends_from(readings: Readings) -> tuple[Backend, ...]:
     )
 
 
+def host_memory_from(readings: Readings) -> HostMemory | None:
+    available = readings.whole(HOST_AVAILABLE)
+    return None if available is None else HostMemory(available_bytes=available, total_bytes=readings.whole(HOST_TOTAL))
+
+
 def device_from(uuid: str, readings: Readings, scraped: float) -> Device | None:
     """The device as of the scrape at `scraped`, or None when its series do not say what it is."""
     info = {name: own_label(readings.info, name) for name in _DESCRIBED_BY}
@@ -133,6 +146,8 @@ def device_from(uuid: str, readings: Readings, scraped: float) -> Device | None:
         unified_memory=info["unified_memory"] == "true",
         total_bytes=total,
         free_bytes=free,
+        reserved_bytes=readings.whole(RESERVED),
+        memory_group=info["memory_group"] or None,
         leased_bytes=leased,
         unclaimed_bytes=unclaimed,
         lease_problem="its daemon cannot read them; its status page says why" if leases_unknown else None,

@@ -41,6 +41,8 @@ def validated(device: Device) -> Device:
     ):
         problem = "its memory figures are impossible"
         changes |= {"free_bytes": None, "used_bytes": None, "problems": (*device.problems, problem)}
+    if not 0 <= (device.reserved_bytes or 0) < room:
+        changes["reserved_bytes"] = None
     most = min(room, LARGEST_SIZE)
     if device.processes and not all(0 <= (process.used_bytes or 0) <= most for process in device.processes):
         changes["processes"] = tuple(

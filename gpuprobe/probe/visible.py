@@ -27,6 +27,7 @@ def export_variables(chosen: Sequence[Device], devices: Sequence[Device], runtim
     variables: dict[str, str] = {}
     for vendor, gpus in _by_vendor(devices, runtime).items():
         uuids = {gpu.uuid for gpu in gpus}
+        # CUDA's variable is an alias under AMD's runtime, so the first vendor's value stands.
         variables = vendor.export([device for device in chosen if device.uuid in uuids], gpus, runtime) | variables
     return variables
 

@@ -25,6 +25,7 @@ _FIRST_POLL_SECONDS = 1.5
 # How much later than its promise the monitor may publish before its last poll is withdrawn.
 _SLACK_SECONDS = 0.5
 _CHECK_FILES_SECONDS = 2.0
+_ON_SIGHUP = "got SIGHUP, and still serving; a web configuration is reloaded whenever it changes"
 
 
 class Settings(NamedTuple):
@@ -56,6 +57,8 @@ def serve(settings: Settings, log: Log) -> None:
         stack.callback(signal.set_wakeup_fd, -1)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: server.stop())
+        # Scripts send it to make an exporter reload, and a closed terminal sends it too.
+        signal.signal(signal.SIGHUP, lambda *_: server.soon(lambda: log(_ON_SIGHUP)))
         replay = f", replaying {settings.snapshot}" if settings.snapshot else ""
         log(f"listening on {scheme}://{Address(*listener.getsockname()[:2])}{replay}")
 

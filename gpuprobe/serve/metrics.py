@@ -83,7 +83,24 @@ def _backend(name: str, help: str, value: Callable[[Any], float | None]) -> Metr
     return Metric(f"gpuprobe_backend_{name}", help, ("backend",), read)
 
 
-_DESCRIBED_BY = ("name", "vendor", "type", "pci_bus_id", "driver_version", "architecture", "parent_uuid")
+def _host_memory(field: str, help: str) -> Metric:
+    def read(data: PageData) -> Series:
+        size = getattr(data.snapshot.host_memory, field, None)
+        return {} if size is None else {(): size}
+
+    return Metric(f"gpuprobe_host_memory_{field}", help, (), read)
+
+
+_DESCRIBED_BY = (
+    "name",
+    "vendor",
+    "type",
+    "pci_bus_id",
+    "driver_version",
+    "architecture",
+    "parent_uuid",
+    "memory_group",
+)
 _description = attrgetter(*_DESCRIBED_BY)
 
 
@@ -161,6 +178,8 @@ METRICS = (
         ("host", "origin", "version"),
         lambda data: {(label(data.snapshot.host), data.snapshot.origin, __version__): 1},
     ),
+    _host_memory("total_bytes", "The host's RAM."),
+    _host_memory("available_bytes", "RAM that a job could take without swapping."),
     _backend("up", "Whether the backend answered its last poll in time.", lambda backend: backend.state == "up"),
     _backend("last_success_timestamp_seconds", "When the backend last answered.", attrgetter("last_success")),
     _backend("poll_duration_seconds", "How long the backend's last poll took.", attrgetter("poll_seconds")),
@@ -172,6 +191,11 @@ METRICS = (
     _device("memory_total_bytes", "Memory on the device.", "total_bytes"),
     _device("memory_free_bytes", "Memory that nothing holds.", "free_bytes"),
     _device("memory_used_bytes", "Memory that is allocated.", "used_bytes"),
+    _device(
+        "memory_reserved_bytes",
+        "Memory that the driver keeps, and that CUDA leaves out of its total.",
+        "reserved_bytes",
+    ),
     _device("memory_leased_bytes", "Memory promised to running jobs.", "leased_bytes"),
     _device("memory_available_bytes", "Free memory, less what leases have yet to claim.", "available_bytes"),
     Metric("gpuprobe_leases", "Running jobs that hold a lease on the device.", OF_DEVICE, _leases),

@@ -98,4 +98,4 @@ def withdrawn(snapshot: Snapshot) -> Snapshot:
         replace(backend, state="down", detail="the daemon's polling has stalled") if backend.state == "up" else backend
         for backend in snapshot.backends
     )
-    return replace(snapshot, devices=(), leases=(), backends=tuple(backends))
+    return replace(snapshot, devices=(), leases=(), host_memory=None, backends=tuple(backends))

@@ -77,7 +77,7 @@ class Server:
         # Half of the descriptors stay free for workers, leases and /proc.
         self._most = min(self._limits.connections, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         self._connections: dict[int, _Connection] = {}
-        self._finished: deque[tuple[_Connection, Response | Deferred]] = deque()
+        self._calls: deque[Callable[[], None]] = deque()
         self._next_deadline = math.inf
         self._stopping = False
         self._poller = select.epoll()
@@ -100,6 +100,11 @@ class Server:
     def stop(self) -> None:
         """May be called from any thread, or a signal handler."""
         self._stopping = True
+        self._wake()
+
+    def soon(self, call: Callable[[], None]) -> None:
+        """Have the server's thread make this call. May be called from any thread, or a signal handler."""
+        self._calls.append(call)
         self._wake()
 
     def run(self, listener: socket.socket) -> None:
@@ -215,8 +220,7 @@ class Server:
     def _defer(self, connection: _Connection, deferred: Deferred) -> bool:
         def task() -> None:
             if self._is_open(connection):
-                self._finished.append((connection, self._guarded(deferred.work)))
-                self._wake()
+                self.soon(partial(self._finish, connection, self._guarded(deferred.work)))
 
         if not deferred.queue.submit(connection.client, task):
             return False
@@ -230,11 +234,13 @@ class Server:
 
     def _collect(self) -> None:
         self._woken.recv(4096)
-        while self._finished:
-            connection, answer = self._finished.popleft()
-            if self._is_open(connection):
-                connection.step = partial(self._answer, answer=answer)
-                self._advance(connection)
+        while self._calls:
+            self._calls.popleft()()
+
+    def _finish(self, connection: _Connection, answer: Response | Deferred) -> None:
+        if self._is_open(connection):
+            connection.step = partial(self._answer, answer=answer)
+            self._advance(connection)
 
     def _send(self, connection: _Connection, data: bytes, then: _Step) -> None:
         connection.unsent, connection.step, connection.then = memoryview(data), self._flush, then

@@ -160,3 +160,11 @@ def test_a_sleeping_nvidia_card_is_not_asked(nvml, rocm, request):
     nvml.set(0, error=15)
     nvml.set(1, free=GIB)
     assert watch(f"devices[1].free_bytes == {GIB}").devices[0].up
+
+
+def test_a_uuid_is_the_one_that_rocm_takes_from_kfd(tmp_path):
+    cards = [card(0, kfd_ids=(0xAB,)), card(1, kfd_ids=(0,)), card(2, partitions=2, kfd_ids=(0xC1, 0xC2))]
+    devices = seen_in(RocmRig(tmp_path, cards), "--backends", "amdgpu").devices
+    by_kfd = [f"GPU-{serial:016x}" for serial in (0xAB, 0xC1, 0xC2)]
+    assert [device.uuid for device in devices] == [by_kfd[0], f"AMD-{cards[1].address}", *by_kfd[1:]]
+    assert devices[3].parent_uuid == cards[2].uuid

@@ -202,3 +202,17 @@ def test_an_absent_backend_is_not_started_again_until_its_library_appears(tmp_pa
             assert set(psutil.Process().children()) <= before
         rig.install()
         assert eventually(lambda: host.snapshot().devices)
+
+
+def test_the_drivers_reserve_is_not_part_of_cudas_total(nvml):
+    nvml.set(0, free=GIB, reserved=GIB)
+    device = probe().devices[0]
+    assert (device.reserved_bytes, device.runtime_total_bytes) == (GIB, 79 * GIB)
+
+
+def test_compute_instances_of_one_gpu_instance_are_one_memory_group(nvml):
+    nvml.set(0, slices=[mig_slice(0, gpu_instance=1), mig_slice(1, gpu_instance=1), mig_slice(2, gpu_instance=2)])
+    nvml.set(1, slices=[mig_slice(3, gpu_instance=1)])
+    groups = [device.memory_group for device in probe().devices]
+    assert groups[0] == groups[1]
+    assert len(set(groups) - {None}) == 3

@@ -105,12 +105,38 @@ def test_opencl_obeys_each_vendors_variables_and_puts_the_cpu_last():
 @given(st.data(), st.dictionaries(st.sampled_from(VARIABLES), st.text("012,-GPUab ", max_size=8)))
 def test_exported_variables_show_just_the_chosen_whatever_was_inherited(data, inherited):
     partition = gpu("amd", 7, f"GPU-{7:016x}-p1", parent_uuid=f"GPU-{7:016x}")
-    host = [*HOST, partition]
+    nvidia = data.draw(st.sampled_from([NVIDIA, ON_BUS]))
+    host = [*nvidia, *AMD, CPU, partition]
     runtime, kind = data.draw(
-        st.sampled_from([("cuda", NVIDIA), ("hip", [*AMD, partition]), ("opencl", AMD), ("opencl", NVIDIA)])
+        st.sampled_from([("cuda", nvidia), ("hip", [*AMD, partition]), ("opencl", AMD), ("opencl", nvidia)])
     )
     chosen = data.draw(st.lists(st.sampled_from(kind), min_size=1, unique_by=lambda device: device.uuid))
     assert set(indices(runtime, inherited, host)) <= set(range(8))
     shown = visible_devices(host, runtime, inherited | export_variables(chosen, host, runtime))
     assert [device for device in shown.devices if device is not CPU] == chosen
     assert shown.order_certain
+
+
+ON_BUS = [replace(card, pci_bus_id=f"0000:{bus}:00.0") for card, bus in zip(NVIDIA, ("b0", "1a", "3b"), strict=True)]
+
+
+def test_whole_cards_are_exported_by_their_place_on_the_bus():
+    assert export_variables(ON_BUS[:2], ON_BUS, "cuda") == {CUDA: "2,0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    # CUDA does not number a card that this process may not open.
+    assert export_variables(ON_BUS[2:], ON_BUS[::2], "cuda")[CUDA] == "0"
+
+
+@pytest.mark.parametrize("doubt", [{"up": False}, {"pci_bus_id": None}, {"parent_uuid": "GPU-cc"}])
+def test_uuids_are_exported_where_an_index_is_in_doubt(doubt):
+    assert export_variables(ON_BUS[:1], [*ON_BUS[:2], replace(ON_BUS[2], **doubt)], "cuda") == {CUDA: "GPU-aa11"}
+
+
+def test_a_jetson_is_found_under_our_own_export_and_under_cudas_name_for_it():
+    jetson = gpu("nvidia", 0, "a6e9d0f2-5b1c-5e2a-8c3d-0123456789ab")
+    for environ in (export_variables([jetson], [jetson], "cuda"), {CUDA: f"GPU-{jetson.uuid}"}):
+        assert visible_devices([jetson], "cuda", environ).devices == (jetson,)
+
+
+def test_on_amd_no_inherited_variable_is_left_to_disagree():
+    environ = dict.fromkeys((CUDA, HIP, ORDINAL, ROCR), "1,2") | export_variables(AMD[2:], AMD, "hip")
+    assert environ == {ROCR: AMD[2].uuid, HIP: "0", CUDA: "0", ORDINAL: "0"}

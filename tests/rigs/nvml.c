@@ -25,7 +25,7 @@
 enum {
     PARENT, ERROR, MEMORY_ERROR, MIG, BUS, MAJOR, MINOR, TOTAL, FREE, RESERVED, COMPUTE_MODE, UTILIZATION,
     MEMORY_UTILIZATION, TEMPERATURE, POWER, POWER_LIMIT, ENERGY, CLOCK, MEMORY_CLOCK, THROTTLE, ECC_CORRECTED,
-    ECC_UNCORRECTED, RECOVERY_ACTION, REMAP_FAILED, NUMBERS
+    ECC_UNCORRECTED, RECOVERY_ACTION, REMAP_FAILED, GPU_INSTANCE, NUMBERS
 };
 
 typedef unsigned long long u64;
@@ -227,6 +227,7 @@ nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsign
     CARD; *current = *pending = device->number[MIG]; return 0;
 }
 nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t device, unsigned *out) { CARD; *out = 7; return 0; }
+nvmlReturn_t nvmlDeviceGetGpuInstanceId(nvmlDevice_t device, unsigned *out) { DEVICE; GIVE(GPU_INSTANCE, out); return 0; }
 nvmlReturn_t nvmlDeviceIsMigDeviceHandle(nvmlDevice_t device, unsigned *out) { DEVICE; *out = device->number[PARENT] >= 0; return 0; }
 
 nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t device, unsigned index, nvmlDevice_t *out) {

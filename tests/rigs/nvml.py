@@ -19,7 +19,7 @@ PROHIBITED, EXCLUSIVE_PROCESS = 2, 3
 NUMBERS = (
     *("error", "memory_error", "mig", "bus", "major", "minor", "total", "free", "reserved", "compute_mode"),
     *("utilization", "memory_utilization", "temperature", "power", "power_limit", "energy", "clock", "memory_clock"),
-    *("throttle", "ecc_corrected", "ecc_uncorrected", "recovery_action", "remap_failed"),
+    *("throttle", "ecc_corrected", "ecc_uncorrected", "recovery_action", "remap_failed", "gpu_instance"),
 )
 
 
@@ -52,6 +52,7 @@ class Card:
     ecc_uncorrected: int | None = 0
     recovery_action: int | None = None
     remap_failed: int | None = 0
+    gpu_instance: int | None = None
     # PID -> bytes, or None where NVML withholds them.
     processes: dict[int, int | None] = field(default_factory=dict)
     graphics_processes: dict[int, int | None] = field(default_factory=dict)
@@ -70,7 +71,9 @@ def card(index: int, **values) -> Card:
 def mig_slice(index: int, gib: int = 10, **values) -> Card:
     uuid = f"MIG-{0xB0 + index:02x}5e0000-1111-2222-3333-{index:012x}"
     name = f"NVIDIA A100-SXM4-80GB MIG {gib // 10}g.{gib}gb"
-    return Card(**{"uuid": uuid, "name": name, "total": gib * GIB, "free": gib * GIB} | values)
+    return Card(
+        **{"uuid": uuid, "name": name, "total": gib * GIB, "free": gib * GIB, "gpu_instance": index + 1} | values
+    )
 
 
 class NvmlRig:

@@ -36,6 +36,8 @@ class Card:
     # The memory that KFD offers each node, where that is not an equal share of the VRAM.
     bank: int | None = None
     partitions: int = 1
+    # Each node's unique_id, where it is not the card's.
+    kfd_ids: tuple[int, ...] = ()
     # False for a card that only drives a display, which KFD does not list.
     computes: bool = True
     # The N of cardN, where it does not follow the last card's.
@@ -169,7 +171,7 @@ class RocmRig:
             "domain": 0,
             "drm_render_minor": render_minor,
             "hive_id": 0,
-            "unique_id": each.unique_id or 0,
+            "unique_id": each.kfd_ids[partition] if each.kfd_ids else each.unique_id or 0,
         }
         bank = each.bank or (each.total or 0) // each.partitions
         files = {

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from gpuprobe.snapshot import Backend, Device, Lease, Limits, Process, Snapshot
+from gpuprobe.snapshot import Backend, Device, HostMemory, Lease, Limits, Process, Snapshot
 from gpuprobe.units import GIB, KIB
 
 NVIDIA = Device(
@@ -16,6 +16,7 @@ NVIDIA = Device(
     total_bytes=80 * GIB,
     free_bytes=50 * GIB,
     used_bytes=29 * GIB,
+    reserved_bytes=GIB,
     leased_bytes=20 * GIB,
     unclaimed_bytes=10 * GIB,
     healthy=True,
@@ -72,6 +73,7 @@ HOST = Snapshot(
         Backend(name="amdgpu", state="skipped"),
         Backend(name="opencl", state="absent"),
     ),
+    host_memory=HostMemory(available_bytes=400 * GIB, total_bytes=512 * GIB),
     leases=(Lease(uuid="GPU-a", leased_bytes=20 * GIB, unclaimed_bytes=10 * GIB),),
 )
 

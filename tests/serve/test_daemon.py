@@ -144,3 +144,16 @@ def test_the_daemon_loads_no_vendor_library_and_nothing_heavy(nvml):
         daemon.wait_until_ready().scrape()
         mapped = {os.path.basename(each.path) for each in psutil.Process(daemon.process.pid).memory_maps()}
     assert not [name for name in mapped if name.startswith(("stand-in", "_yaml", "_psutil", "_bcrypt"))]
+
+
+def test_sighup_is_logged_and_does_not_end_it(nvml):
+    with Daemon("--backends", "nvml") as daemon:
+        daemon.wait_until_ready().process.send_signal(signal.SIGHUP)
+        eventually(lambda: "SIGHUP" in daemon.log)
+        assert daemon.scrape().find("device_info")
+
+
+def test_it_reports_the_hosts_memory_and_not_its_own_limit(nvml):
+    with Daemon("--backends", "nvml", env={"SLURM_MEM_PER_NODE": "1"}) as daemon:
+        assert daemon.wait_until_ready().scrape().value("host_memory_total_bytes") == psutil.virtual_memory().total
+        assert json.loads(daemon.request("/api/v1/devices").body)["host_memory"]["limited_by"] == "the host"
