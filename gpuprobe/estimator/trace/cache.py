@@ -7,7 +7,9 @@ import hashlib
 import os
 import shutil
 import stat
-from typing import NamedTuple
+from collections.abc import Mapping
+from glob import glob
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -18,13 +20,20 @@ from gpuprobe.job.spec import Job
 from gpuprobe.units import MIB
 
 WORKER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "worker")
-VERSION = 1
+VERSION = 2
 _MOST_BYTES = 256 * MIB
 _TRACES_KEPT = 8
-# A larger file, such as a checkpoint, is known by its size and time.
-_LARGEST_HASHED = 4 * MIB
 # They decide which modules an interpreter finds.
 _STEERING = ("PYTHONPATH", "PYTHONHOME", "PYTHONNOUSERSITE", "PYTHONUSERBASE", "PYENV_VERSION", "VIRTUAL_ENV")
+WORKER_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "-1",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONHASHSEED": "0",
+    "TORCHDYNAMO_DISABLE": "1",
+}
+
+T = TypeVar("T")
 
 
 class Site(NamedTuple):
@@ -52,79 +61,105 @@ class Site(NamedTuple):
         return cls(python, os.path.abspath(job.folder), environment)
 
 
-class _Entry(Struct):
-    version: int
+class Inputs(NamedTuple):
+    """What a trace read, the folder that its relative paths start from, and the variables that it had."""
+
+    folder: str
+    dependencies: Dependencies
+    environ: Mapping[str, str] = os.environ
+
+    @property
+    def own(self) -> list[str]:
+        return [os.path.join(self.folder, path) for path in self.dependencies.own]
+
+    def fingerprint(self) -> str:
+        stamps = [*map(_stamp, self.own), *(_stamp(path, whole=False) for path in self.dependencies.installed)]
+        stamps += [ascii(self.environ.get(name)) for name in self.dependencies.variables]
+        return hashlib.sha256("\n".join(stamps).encode()).hexdigest()
+
+
+class Entry(Struct, Generic[T]):
     dependencies: Dependencies
     fingerprint: str
-    traces: list[Trace]
+    value: T
 
 
-def _stamp(path: str, by_content: bool) -> bytes:
+def _stamp(path: str, *, whole: bool = True) -> str:
+    """Changes when the file does. For a job's folder, only whether it exists counts, and its names if it ends in /."""
     try:
         status = os.stat(path)
-        if by_content and stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_HASHED:
-            with open(path, "rb") as file:
-                return hashlib.sha256(file.read()).digest()
-    except OSError:
-        return b"missing"
-    return b"%d %d" % (status.st_size, status.st_mtime_ns)
+        if whole and stat.S_ISDIR(status.st_mode):
+            return ascii(sorted(set(os.listdir(path)) - {"__pycache__"})) if path.endswith("/") else "folder"
+    except (OSError, ValueError):
+        return "missing"
+    # The time of the last change of any kind also shows a file that was put back with an older date.
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns if whole else 0}"
 
 
-def fingerprint(site: Site, dependencies: Dependencies) -> str:
-    stamps = [_stamp(os.path.join(site.folder, path), by_content=True) for path in dependencies.own]
-    stamps += [_stamp(path, by_content=False) for path in dependencies.installed]
-    stamps += [ascii(os.environ.get(name)).encode() for name in dependencies.variables]
-    return hashlib.sha256(b"\n".join(stamps)).hexdigest()
-
-
-def _folder() -> str:
+def cache_folder(name: str) -> str:
     home = os.environ.get("XDG_CACHE_HOME", "")
-    return os.path.join(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "gpuprobe", "traces")
+    return os.path.join(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "gpuprobe", name)
 
 
-def _path(site: Site, recipe: Recipe) -> str:
-    # A job's folder comes first on the path, so it matters when it holds code. Otherwise jobs anywhere share a trace.
-    tops = [os.path.join(site.folder, source.partition(".")[0]) for source in recipe.sources]
-    local = any(source.endswith(".py") for source in recipe.sources)
-    local = local or any(os.path.exists(top + ending) for top in tops for ending in ("", ".py"))
-    worker = [_stamp(os.path.join(WORKER, name), True) for name in sorted(os.listdir(WORKER)) if name.endswith(".py")]
-    key = VERSION, worker, ascii(site if local else site._replace(folder="")), recipe
-    return os.path.join(_folder(), hashlib.sha256(msgspec.json.encode(key)).hexdigest()[:32])
+def write_file(path: str, data: bytes) -> None:
+    """Writes a file whole or not at all."""
+    os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+    with open(f"{path}.{os.getpid()}", "wb") as file:
+        file.write(data)
+    os.replace(file.name, path)
 
 
-def load(site: Site, recipe: Recipe) -> list[Trace]:
-    """This recipe's traces, at whichever batch sizes were traced."""
+def _path(key: object) -> str:
+    worker = [_stamp(os.path.join(WORKER, name)) for name in sorted(glob("**/*.py", root_dir=WORKER, recursive=True))]
+    return os.path.join(
+        cache_folder("traces"), hashlib.sha256(msgspec.json.encode((VERSION, worker, key))).hexdigest()[:32]
+    )
+
+
+def read_entry(key: object, kind: type[T]) -> Entry[T] | None:
+    """The entry, which the caller must check against its inputs' fingerprint."""
     try:
-        with open(_path(site, recipe), "rb") as file:
+        with open(_path(key), "rb") as file:
             digest, body = file.read(32), file.read()
-        entry = msgspec.msgpack.decode(body, type=_Entry) if hashlib.sha256(body).digest() == digest else None
+        is_whole = hashlib.sha256(body).digest() == digest
+        return msgspec.msgpack.decode(body, type=Entry[kind]) if is_whole else None  # type: ignore[valid-type]
     except (OSError, msgspec.MsgspecError):
-        return []
-    if entry and entry.version == VERSION and entry.fingerprint == fingerprint(site, entry.dependencies):
-        return entry.traces
-    return []
+        return None
 
 
-def store(site: Site, recipe: Recipe, traces: list[Trace], dependencies: Dependencies, read_since: float) -> None:
-    own = [os.path.join(site.folder, path) for path in dependencies.own]
-    with contextlib.suppress(OSError):
+def write_entry(key: object, value: object, inputs: Inputs, read_since: float) -> None:
+    with contextlib.suppress(OSError, UnicodeError):
         # A file that was saved while the worker ran may not be the one that it traced.
-        if any(os.path.isfile(path) and os.stat(path).st_ctime > read_since for path in own):
+        if any(os.path.isfile(path) and os.stat(path).st_ctime > read_since for path in inputs.own):
             return
-        entry = _Entry(VERSION, dependencies, fingerprint(site, dependencies), traces[-_TRACES_KEPT:])
-        body, path = msgspec.msgpack.encode(entry), _path(site, recipe)
-        os.makedirs(_folder(), mode=0o700, exist_ok=True)
-        with open(f"{path}.{os.getpid()}", "wb") as file:
-            file.write(hashlib.sha256(body).digest() + body)
-        os.replace(file.name, path)
+        body = msgspec.msgpack.encode(Entry(inputs.dependencies, inputs.fingerprint(), value))
+        write_file(_path(key), hashlib.sha256(body).digest() + body)
         _drop_oldest()
 
 
 def _drop_oldest() -> None:
-    with os.scandir(_folder()) as entries:
+    with os.scandir(cache_folder("traces")) as entries:
         files = sorted(((entry.stat().st_mtime, entry.stat().st_size, entry.path) for entry in entries), reverse=True)
     total = 0
     for _, size, path in files:
         total += size
         if total > _MOST_BYTES:
             os.unlink(path)
+
+
+def _recipe_key(site: Site, recipe: Recipe) -> object:
+    # A job's folder comes first on the path, so it matters when it holds code. Otherwise jobs anywhere share a trace.
+    tops = [os.path.join(site.folder, source.partition(".")[0]) for source in recipe.sources]
+    local = any(source.endswith(".py") for source in recipe.sources)
+    local = local or any(os.path.exists(top + ending) for top in tops for ending in ("", ".py"))
+    return ascii(site if local else site._replace(folder="")), recipe
+
+
+def load(site: Site, recipe: Recipe) -> list[Trace]:
+    """This recipe's traces, at whichever batch sizes were traced."""
+    entry = read_entry(_recipe_key(site, recipe), list[Trace])
+    return entry.value if entry and entry.fingerprint == Inputs(site.folder, entry.dependencies).fingerprint() else []
+
+
+def store(site: Site, recipe: Recipe, traces: list[Trace], dependencies: Dependencies, read_since: float) -> None:
+    write_entry(_recipe_key(site, recipe), traces[-_TRACES_KEPT:], Inputs(site.folder, dependencies), read_since)

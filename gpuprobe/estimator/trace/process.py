@@ -16,7 +16,7 @@ from collections.abc import Callable
 import msgspec
 
 from gpuprobe.errors import CannotTellError, GpuprobeError, InputError
-from gpuprobe.estimator.trace.cache import WORKER, Site, fingerprint
+from gpuprobe.estimator.trace.cache import WORKER, WORKER_ENVIRONMENT, Inputs, Site
 from gpuprobe.estimator.trace.messages import Crash, Dependencies, Failure, Recipe, Reply, Stage, Traced
 from gpuprobe.job.spec import Job
 from gpuprobe.text import decode, printable
@@ -26,17 +26,12 @@ TIMEOUT_VARIABLE = "GPUPROBE_TRACE_TIMEOUT"
 _DEFAULT_TIMEOUT = "5m"
 _LONGEST_SECONDS = 86400
 # The worker keeps the limit itself, and so can say where it was. This is for one that cannot answer.
-_GRACE_SECONDS = 3
+GRACE_SECONDS = 3
 _QUIET_SECONDS = 1
 # As the worker words it.
-_OUT_OF_TIME = "it ran out of time"
-_WORKER_ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "HIP_VISIBLE_DEVICES": "-1",
-    "OMP_NUM_THREADS": "1",
-    "PYTHONHASHSEED": "0",
-    "TORCHDYNAMO_DISABLE": "1",
-}
+OUT_OF_TIME = "it ran out of time"
+# How often to check that a silent worker is alive. A process that it started can hold its pipe open.
+_CHECK_SECONDS = 0.25
 
 
 class _Worker:
@@ -54,7 +49,7 @@ class _Worker:
             stderr=self._output,
             bufsize=0,
             cwd=site.folder,
-            env=os.environ | site.environment | _WORKER_ENVIRONMENT,
+            env=os.environ | site.environment | WORKER_ENVIRONMENT,
             start_new_session=True,
         )
 
@@ -69,8 +64,11 @@ class _Worker:
         assert self._process.stdout
         while True:
             while b"\n" not in self._pending:
-                if not select.select([self._process.stdout], [], [], max(0, deadline - time.monotonic()))[0]:
-                    raise TimeoutError
+                while not select.select([self._process.stdout], [], [], _CHECK_SECONDS)[0]:
+                    if os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                        return None
+                    if time.monotonic() > deadline:
+                        raise TimeoutError
                 if not (chunk := self._process.stdout.read(1 << 20)):
                     return None
                 self._pending += chunk
@@ -79,10 +77,9 @@ class _Worker:
             if line.startswith(b'{"type"'):
                 return msgspec.json.decode(line, type=Reply)
 
-    def last_words(self) -> str:
+    def last_line(self) -> str:
         size = os.fstat(self._output.fileno()).st_size
-        lines = decode(os.pread(self._output.fileno(), 2000, max(0, size - 2000))).strip().splitlines()
-        return printable(lines[-1][:300]) if lines else ""
+        return last_line(os.pread(self._output.fileno(), 2000, max(0, size - 2000)))
 
     def close(self) -> int:
         """Ends it and whatever the job's code started. Returns its exit status."""
@@ -103,7 +100,8 @@ def close_worker() -> int:
     return worker.close() if worker else 0
 
 
-def _time_limit() -> float:
+def time_limit() -> float:
+    """The seconds that one trace or dry run may take."""
     try:
         seconds = parse_duration(os.environ.get(TIMEOUT_VARIABLE) or _DEFAULT_TIMEOUT)
     except ValueError as error:
@@ -117,11 +115,11 @@ def run_trace(
     job: Job, site: Site, recipe: Recipe, batch_size: int, progress: Callable[[str], None] | None
 ) -> tuple[Traced, float]:
     """The trace, and the time from which the worker may have read its code."""
-    limit = _time_limit()
+    limit = time_limit()
     identity = site, recipe.sources
     with _lock:
         loaded = _worker.loaded if _worker and _worker.identity == identity else None
-        if not loaded or fingerprint(site, loaded[0]) != loaded[1]:
+        if not loaded or Inputs(site.folder, loaded[0]).fingerprint() != loaded[1]:
             close_worker()
         traced = _trace(job, site, identity, recipe, batch_size, limit, progress)
         assert _worker
@@ -145,7 +143,7 @@ def _trace(
         raise job.error("python", f"{site.python} cannot be run: {error.strerror}") from None
     worker.send({"recipe": recipe, "batch_size": batch_size, "seconds": limit})
     title, reported = f"tracing {job.model} at batch {batch_size}", time.monotonic()
-    deadline = reported + limit + _GRACE_SECONDS
+    deadline = reported + limit + GRACE_SECONDS
     try:
         if progress:
             progress(title)
@@ -156,30 +154,40 @@ def _trace(
                 reported = time.monotonic()
     except TimeoutError:
         close_worker()
-        raise _error(job, Failure(_OUT_OF_TIME, stage or "start-up"), limit) from None
+        raise _error(job, Failure(OUT_OF_TIME, stage or "start-up"), limit) from None
     except BaseException:
         close_worker()
         raise
     if isinstance(reply, Traced):
-        worker.loaded = reply.dependencies, fingerprint(site, reply.dependencies)
+        worker.loaded = reply.dependencies, Inputs(site.folder, reply.dependencies).fingerprint()
         return reply
     if isinstance(reply, Failure):
-        if not worker.loaded or reply.problem == _OUT_OF_TIME:
+        if not worker.loaded or reply.problem == OUT_OF_TIME:
             close_worker()
         raise _error(job, reply, limit)
-    words, status = worker.last_words(), close_worker()
+    said, status = worker.last_line(), close_worker()
     if reply is None and reused and not stage:  # It had been idle, and left.
         return _trace(job, site, identity, recipe, batch_size, limit, progress)
     status = reply.status if isinstance(reply, Crash) else status
-    ending = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-    raise _error(job, Failure(f"{site.python} {ending}" + (words and f", saying: {words}"), stage or "start-up"), limit)
+    raise _error(job, Failure(f"{site.python} {ending(status, said)}", stage or "start-up"), limit)
+
+
+def last_line(output: bytes) -> str:
+    lines = decode(output).strip().splitlines()
+    return printable(lines[-1][:300]) if lines else ""
+
+
+def ending(status: int, said: str) -> str:
+    """How a process ended, in words, with the last line that it printed."""
+    how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+    return f"{how}, saying: {said}" if said else how
 
 
 def _error(job: Job, failure: Failure, limit: float) -> GpuprobeError:
     problem = printable(failure.problem)
     if failure.key:
         return job.error(failure.key, problem)
-    if problem == _OUT_OF_TIME:
+    if problem == OUT_OF_TIME:
         problem = f"it took more than {limit:g} s; {TIMEOUT_VARIABLE} sets the limit"
     message = f"{job.model} cannot be traced: {problem} (during {failure.stage})"
     if failure.operation:

@@ -1,4 +1,7 @@
-"""The worker's entry point, run by path: the job's interpreter need not have gpuprobe."""
+"""The worker's entry point, run by path: the job's interpreter need not have gpuprobe.
+
+Given a request file, it dry-runs a script. Otherwise it traces callables, as asked on standard input.
+"""
 
 import importlib.util
 import os
@@ -11,4 +14,6 @@ if __name__ == "__main__":
     spec = importlib.util.spec_from_file_location("_gpuprobe_worker", os.path.join(here, "__init__.py"))
     assert spec
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if len(sys.argv) > 1:
+        importlib.import_module(f"{spec.name}.script.main").run(sys.argv[1])
     importlib.import_module(f"{spec.name}.service").serve()

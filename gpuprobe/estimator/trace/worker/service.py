@@ -8,6 +8,7 @@ from __future__ import annotations
 import gc
 import importlib
 import json
+import mmap
 import os
 import select
 import signal
@@ -32,10 +33,13 @@ class _Channel:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         self.stage = "starting"
+        # One byte that forks share.
+        self.has_answered = mmap.mmap(-1, 1)
 
     def send(self, kind: str, **fields: Any) -> None:
         self._replies.write(json.dumps({"type": kind, **fields}) + "\n")
         self._replies.flush()
+        self.has_answered[0] = kind != "Stage"
 
     def enter(self, stage: str) -> None:
         self.stage = stage
@@ -105,7 +109,7 @@ def _import(recipe: dict[str, Any], device: Any) -> dict[str, Any]:
             from .pretrained import model_class
 
             model_class(recipe["config"])
-    if recipe["optimizer"] != "none":
+    if recipe["optimizer"] not in (None, "none"):
         # torch.optim imports this on first use, which every fork would pay for again.
         importlib.import_module("torch._dynamo")
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
@@ -119,8 +123,10 @@ def _trace_in_fork(
     from .cuda_shim import as_cuda
     from .steps import trace
 
+    channel.has_answered[0] = False
     if child := os.fork():
-        if status := os.waitpid(child, 0)[1]:
+        status = os.waitpid(child, 0)[1]
+        if not channel.has_answered[0]:  # Even with status 0, since the job's code can call os._exit.
             channel.send("Crash", status=os.waitstatus_to_exitcode(status))
         return
     try:

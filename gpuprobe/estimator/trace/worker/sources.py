@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -12,15 +14,21 @@ from typing import Any
 from .faults import BadSetting, is_installed, is_own
 
 _NOT_DATA = ("/proc/", "/sys/", "/dev/")
+_WORKER = os.path.dirname(__file__)
 _OS_MODULES = ("os", "collections.abc", "_collections_abc")
 
+_IMPORT_MACHINERY = ("importlib", "_frozen_importlib", "pkgutil", "pkg_resources")
+
+_start = os.getcwd()
+# The files that were read or looked for, and with a final slash, the folders that were listed.
 _opened: set[str] = set()
 _variables: set[str] = set()
 
 
 def watch() -> None:
-    """From here on, notes the files that are read, and the environment variables that the job's own code reads."""
+    """From here on, notes the files and folders that are read, and the variables that the job's own code reads."""
     sys.addaudithook(_note_file)
+    stat = os.stat
     read_variable = type(os.environ).__getitem__
     cached_code = importlib.machinery.SourceFileLoader.get_code
 
@@ -32,19 +40,42 @@ def watch() -> None:
             _variables.add(os.fsdecode(name))
         return read_variable(environ, name)
 
+    def note_stat(path: Any, **options: Any) -> Any:
+        # A script takes another path when a checkpoint exists, and C code reads files that Python only looks for.
+        if options.get("dir_fd") is None:
+            _note(path)
+        return stat(path, **options)
+
     def fresh_code(loader: Any, name: str) -> Any:
         # Cached bytecode misses an edit of the same length within one second.
         if is_own(loader.path):
             return loader.source_to_code(loader.get_data(loader.path), loader.path)
         return cached_code(loader, name)
 
+    # Unlike a function, a partial object stays unbound when a class keeps it, as a built-in function does.
+    os.stat = functools.partial(note_stat)
+    for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        supported.add(os.stat)
     type(os.environ).__getitem__ = note_variable  # type: ignore[method-assign, assignment, unused-ignore]
     importlib.machinery.SourceFileLoader.get_code = fresh_code  # type: ignore[method-assign, assignment, unused-ignore]
 
 
 def _note_file(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open" and not isinstance(arguments[0], int) and arguments[2] & os.O_ACCMODE == os.O_RDONLY:
-        _opened.add(os.fsdecode(arguments[0]))
+    if event == "open" and arguments[2] & os.O_ACCMODE == os.O_RDONLY:
+        _note(arguments[0])
+    elif event in ("os.listdir", "os.scandir"):
+        # Importing lists the script's folder, where a new log would then make every trace out of date.
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_filename.startswith(_WORKER):
+            frame = frame.f_back
+        if not frame.f_globals.get("__name__", "").startswith(_IMPORT_MACHINERY):
+            _note(arguments[0] or ".", "/")
+
+
+def _note(path: Any, ending: str = "") -> None:
+    with contextlib.suppress(TypeError, OSError):  # A descriptor, or a working folder that has been removed.
+        name = os.fsdecode(path)
+        _opened.add((name if os.path.isabs(name) or os.getcwd() == _start else os.path.abspath(name)) + ending)
 
 
 def dependencies() -> dict[str, list[str]]:
@@ -58,7 +89,7 @@ def dependencies() -> dict[str, list[str]]:
             files.add(path)
             if "-packages/" in path:
                 installed.add(path)
-    own = [path for path in files if is_own(path) and not path.startswith(_NOT_DATA) and not os.path.isdir(path)]
+    own = [path for path in files if is_own(path) and not path.startswith(_NOT_DATA) and path.isprintable()]
     return {
         "own": sorted(own),
         "installed": sorted(path for path in installed if not os.path.isdir(path) or path.endswith("-packages")),

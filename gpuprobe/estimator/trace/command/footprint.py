@@ -1,0 +1,123 @@
+"""The footprint of a training command, from a dry run of it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
+
+from gpuprobe.errors import CannotTellError, GpuprobeError
+from gpuprobe.estimator.trace.command import cache, settings
+from gpuprobe.estimator.trace.command.invocation import invocation_of
+from gpuprobe.estimator.trace.command.report import footprint_of
+from gpuprobe.estimator.trace.command.settings import with_settings
+from gpuprobe.footprint import Footprint
+from gpuprobe.job.command import Command, command_of
+from gpuprobe.job.command.settings import SPELLINGS, setting_flag
+from gpuprobe.job.spec import Job
+from gpuprobe.snapshot import Device
+
+__all__ = ["adjustable", "alternatives", "footprint", "read_command", "with_settings"]
+
+Progress = Callable[[str], None]
+
+# A script's earlier Python commands are each a dry run of their own, so only the last few are sized.
+_MOST_EARLIER = 3
+# Keys that describe a model's training. A dry run takes these from the script.
+_DESCRIBING = (
+    "precision", "quantization", "optimizer", "attention", "loss", "gradient_checkpointing", "lora", "sharding",
+    "offload", "tensor_parallel", "pipeline_parallel", "input_shape", "new_tokens", "memory_fraction",
+)  # fmt: skip
+
+
+def read_command(job: Job) -> Job:
+    """The job with the counts and sizes that its command gives. Where the two differ, the command is what will run."""
+    command = command_of(job)
+    flags = {key: setting_flag(command.arguments, key) for key in SPELLINGS}
+    given = {key: int(flag.value or 0) if flag else None for key, flag in flags.items()}
+    given |= {"gpus": command.gpus or job.gpus, "nodes": command.nodes or job.nodes}
+    unused = [key for key, value in given.items() if getattr(job, key) not in (None, value)]
+    unused += [key for key in _DESCRIBING if getattr(job, key) not in (None, ())]
+    warnings = [f"`{key}` has no effect here, because the command is sized as it stands" for key in unused]
+    return replace(job, **given, warnings=tuple(dict.fromkeys((*job.warnings, *warnings))))
+
+
+def footprint(
+    job: Job, *, device: Device, layers: bool = False, progress: Progress | None = None, need_only: bool = False
+) -> Footprint:
+    """Of a shell script that runs several Python commands, the footprint of the largest."""
+    last = command_of(job)
+    commands = [*last.earlier[-_MOST_EARLIER:], last]
+    sized: list[tuple[Command, Footprint]] = []
+    failed: list[tuple[Command, GpuprobeError]] = []
+    for command in commands:
+        own = job if command is last else replace(job, gpus=command.gpus, nodes=command.nodes)
+        try:
+            result = _result(own, command, device, progress)
+            if result.run.sizes or result.run.failure or (command is last and not sized):
+                sized.append((command, _footprint(own, command, result, device, need_only)))
+        except GpuprobeError as error:
+            if command is last and not sized:
+                raise
+            failed.append((command, error))
+    command, largest = max(sized, key=lambda each: sum(each[1].breakdown.values()))
+    if len(commands) == 1:
+        return largest
+    left_out = [f"{other.name}, which the script also runs ({error})" for other, error in failed if other is last]
+    left_out += [f"{other.name}: {text}" for other, each in sized if each is not largest for text in each.unmodelled]
+    warnings = [
+        f"{other.name}, which runs earlier, was not sized: {error}" for other, error in failed if other is not last
+    ]
+    if skipped := last.earlier[:-_MOST_EARLIER]:
+        warnings.append(f"the script's first {len(skipped)} Python commands were not sized")
+    return replace(
+        largest,
+        assumptions=(f"the script runs several Python commands, and {command.name} needs most", *largest.assumptions),
+        unmodelled=(*largest.unmodelled, *left_out),
+        only_adds=largest.only_adds | set(left_out),
+        warnings=(*largest.warnings, *warnings),
+    )
+
+
+def _result(job: Job, command: Command, device: Device, progress: Progress | None) -> cache.Result:
+    invocation = invocation_of(job, command, device)
+    if not (result := cache.load(invocation)):
+        from gpuprobe.estimator.trace.command.process import dry_run
+
+        started = time.time()
+        try:
+            result = dry_run(job, invocation, progress)
+        except CannotTellError as error:
+            raise CannotTellError("; ".join((str(error), *command.notes))) from None
+        cache.store(invocation, result, started)
+    settings.remember_options(command, result.options)
+    return result
+
+
+def _footprint(job: Job, command: Command, result: cache.Result, device: Device, need_only: bool) -> Footprint:
+    found = footprint_of(job, result.run, device, need_only=need_only)
+    assumptions = list(command.notes)
+    if command.all_gpus and not command.gpus:
+        assumptions.append(f"{command.launcher} starts a process for each GPU, taken to be {job.gpus or 1} (`gpus`)")
+    warnings = ["the dry run was not isolated"] if result.method == "none" else []
+    return replace(
+        found,
+        # Advice changes the flag, whose value may be for all ranks together and so differ from the batch that was seen.
+        batch_size=settings.value_of(command, "batch_size") or found.batch_size,
+        seq_len=settings.value_of(command, "seq_len") or found.seq_len,
+        assumptions=(*found.assumptions, *assumptions),
+        warnings=(*found.warnings, *warnings),
+    )
+
+
+def adjustable(job: Job, footprint: Footprint) -> frozenset[str]:
+    return settings.adjustable_keys(job)
+
+
+def alternatives(job: Job, footprint: Footprint, device: Device) -> Iterator[tuple[Job, str]]:
+    """The command with expandable segments, if the tensors alone would fit."""
+    tensors, room = footprint.tensor_peak_bytes or 0, device.available_bytes or 0
+    is_set = "expandable_segments:True" in command_of(job).environment().get("PYTORCH_CUDA_ALLOC_CONF", "")
+    if tensors < room and "fragmentation" in footprint.breakdown and not is_set and device.vendor == "nvidia":
+        yield with_settings(job, {"allocator": "expandable"}), "let the allocator grow its segments"
