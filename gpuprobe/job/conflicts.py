@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gpuprobe.job.spec import Job
+from gpuprobe.job.spec import ENGINES, Job
 from gpuprobe.units import format_size
 
 # Key -> the values with which it asks for no training.
@@ -14,7 +14,7 @@ TRAINING_KEYS: dict[str, tuple[object, ...]] = {
     "gradient_accumulation": (None, 1),
     "eval_batch_size": (None,),
 }
-_POOLED_FRAMEWORKS = ("tensorflow", "jax", "vllm")
+_POOLED_FRAMEWORKS = ("tensorflow", "jax", *ENGINES)
 
 
 def conflicts(job: Job) -> Iterator[tuple[str, str]]:
@@ -24,7 +24,7 @@ def conflicts(job: Job) -> Iterator[tuple[str, str]]:
     if job.memory and job.largest_allocation and job.largest_allocation > job.memory:
         yield "largest_allocation", f"is more than the job's whole memory, {format_size(job.memory)}"
     if job.memory_fraction and job.framework not in (None, *_POOLED_FRAMEWORKS):
-        yield "memory_fraction", f"only {', '.join(_POOLED_FRAMEWORKS)} take a share at start; {job.framework} does not"
+        yield "memory_fraction", f"{job.framework} takes no share of the card at start"
     if job.framework == "hipcaffe" and job.runtime not in (None, "hip"):
         yield "runtime", "hipcaffe runs on hip"
     if job.runtime in ("cuda", "hip") and any(kernel.source for kernel in job.kernels):
@@ -34,8 +34,8 @@ def conflicts(job: Job) -> Iterator[tuple[str, str]]:
 
 
 def _task_conflicts(job: Job) -> Iterator[tuple[str, str]]:
-    if job.framework == "vllm" and job.task == "train":
-        yield "task", "vllm does not train"
+    if job.framework in ENGINES and job.task == "train":
+        yield "task", f"{job.framework} does not train"
     if not job.trains:
         for key, idle in TRAINING_KEYS.items():
             if getattr(job, key) not in idle:

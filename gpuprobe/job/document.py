@@ -1,11 +1,11 @@
-"""YAML or JSON text, read into plain values that remember their lines. Hostile input is refused before it is built."""
+"""YAML or JSON text, read into plain values that remember their lines. Expanded size and depth are limited."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from msgspec import Struct
@@ -13,7 +13,7 @@ from msgspec import Struct
 from gpuprobe.errors import InputError
 from gpuprobe.job.spec import Place
 from gpuprobe.text import decode, read_bytes
-from gpuprobe.units import MIB
+from gpuprobe.units import MIB, format_size
 
 LARGEST_DOCUMENT = MIB
 DEEPEST = 32
@@ -23,6 +23,10 @@ KeyPath = tuple[str | int, ...]
 
 # Editors and chat programs put these in place of a plain space, or leave them behind unseen.
 _LOOKALIKES = {0xA0: " ", 0x2009: " ", 0x202F: " ", 0x200B: None, 0xFEFF: None, 0x1A: None}
+# A file name's bytes that are not UTF-8 reach Python as lone surrogates, which YAML refuses. They pass through it as
+# private characters.
+_HIDE_BYTES = {0xDC80 + offset: 0x10FF00 + offset for offset in range(128)}
+_SHOW_BYTES = {private: surrogate for surrogate, private in _HIDE_BYTES.items()}
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -48,7 +52,11 @@ class Document(Struct, frozen=True):
         return Place(self.file, self.lines.get(path))
 
     def error(self, path: KeyPath, problem: str) -> InputError:
-        return InputError(problem, file=self.file, line=self.place(*path).line, key=".".join(map(str, path)))
+        return InputError(problem, file=self.file, line=self.place(*path).line, key=dotted(path)[:200])
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
 
 
 def read_document(path: str | os.PathLike[str]) -> Document:
@@ -61,8 +69,10 @@ def parse_document(text: str, file: str) -> Document:
     text = re.sub(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", r"\1\2", text, flags=re.DOTALL)  # Pasted with its Markdown fence.
     if "//" in text or "\\ud" in text.lower():
         text = _json_for_yaml(text)
+    hidden = text.translate(_HIDE_BYTES)
     try:
-        return _Builder(yaml.parse(text, _Loader), file).document()
+        events = yaml.parse(hidden, _Loader)
+        return _Builder(events, file, max(LARGEST_DOCUMENT, len(text)), hides_bytes=hidden != text).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
         raise InputError(f"not valid YAML or JSON: {error.problem}", file=file, line=line) from None
@@ -97,15 +107,26 @@ def _line(event: Any) -> int:
     return int(event.start_mark.line) + 1
 
 
+class _Anchor(NamedTuple):
+    """A value that aliases can repeat, and what each repeat adds to the document."""
+
+    value: object
+    values: int
+    characters: int
+    depth: int
+
+
 class _Builder:
-    def __init__(self, events: Iterator[Any], file: str) -> None:
+    def __init__(self, events: Iterator[Any], file: str, most_characters: int, *, hides_bytes: bool) -> None:
         self._events = events
         self._file = file
+        self._most_characters = most_characters
+        self._hides_bytes = hides_bytes
         self._lines: dict[KeyPath, int] = {}
         self._spellings: dict[KeyPath, str] = {}
-        # Anchor -> its value, how many values it stands for, and its depth.
-        self._anchors: dict[str, tuple[object, int, int]] = {}
+        self._anchors: dict[str, _Anchor] = {}
         self._values = 0
+        self._characters = 0
         self._deepest = 0
 
     def document(self) -> Document:
@@ -121,32 +142,41 @@ class _Builder:
     def _error(self, event: Any, problem: str, key: str | None = None) -> InputError:
         return InputError(problem, file=self._file, line=_line(event), key=key)
 
-    def _count(self, event: Any, values: int, depth: int) -> None:
+    def _count(self, event: Any, values: int, characters: int, depth: int) -> None:
         self._values += values
+        self._characters += characters
         self._deepest = max(self._deepest, depth)
         if depth > DEEPEST:
             raise self._error(event, f"nested more than {DEEPEST} deep")
         if self._values > MOST_VALUES:
             raise self._error(event, f"holds more than {MOST_VALUES:,} values, counting what aliases expand to")
+        if self._characters > self._most_characters:
+            limit = format_size(self._most_characters)
+            raise self._error(event, f"is larger than the limit of {limit}, counting what aliases expand to")
+
+    def _text(self, event: Any) -> str:
+        self._count(event, 0, len(event.value), 0)
+        return str(event.value.translate(_SHOW_BYTES) if self._hides_bytes else event.value)
 
     def _build(self, event: Any, path: KeyPath) -> object:
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise self._error(event, f"the alias *{event.anchor} refers to nothing that ends before it")
-            value, values, depth = self._anchors[event.anchor]
-            self._count(event, values, len(path) + depth)
-            return value
-        before, deepest_outside, self._deepest = self._values, self._deepest, 0
-        self._count(event, 1, len(path))
+            if not (anchor := self._anchors.get(name := str(event.anchor))):
+                raise self._error(event, f"the alias *{name[:60]} refers to nothing that ends before it")
+            self._count(event, anchor.values, anchor.characters, len(path) + anchor.depth)
+            return anchor.value
+        values, characters, deepest_outside, self._deepest = self._values, self._characters, self._deepest, 0
+        self._count(event, 1, 0, len(path))
         if isinstance(event, yaml.ScalarEvent):
-            value = event.value if event.style or event.tag == "tag:yaml.org,2002:str" else _scalar(event.value)
-            self._spellings[path] = event.value
+            text = self._spellings[path] = self._text(event)
+            value = text if event.style or event.tag == "tag:yaml.org,2002:str" else _scalar(text)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = self._sequence(path)
         else:
             value = self._mapping(path)
         if event.anchor:
-            self._anchors[event.anchor] = (value, self._values - before, self._deepest - len(path))
+            self._anchors[event.anchor] = _Anchor(
+                value, self._values - values, self._characters - characters, self._deepest - len(path)
+            )
         self._deepest = max(self._deepest, deepest_outside)
         return value
 
@@ -162,7 +192,7 @@ class _Builder:
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             if not isinstance(event, yaml.ScalarEvent):
                 raise self._error(event, "a key must be a plain name")
-            key = event.value
+            key = self._text(event)
             if key in entries:
                 raise self._error(event, f"is given twice; the first is on line {self._lines[(*path, key)]}", key)
             self._lines[(*path, key)] = _line(event)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from gpuprobe.errors import InputError
-from gpuprobe.job.conflicts import TRAINING_KEYS, conflicts
+from gpuprobe.job.allocator import with_allocator
+from gpuprobe.job.conflicts import conflicts
 from gpuprobe.job.document import LARGEST_DOCUMENT, Document, parse_document, read_document
+from gpuprobe.job.environment import variables_of
 from gpuprobe.job.model_argument import model_named
 from gpuprobe.job.schema import KEYS
-from gpuprobe.job.spec import Job, Lora, Place
+from gpuprobe.job.spec import ENGINES, Job, Place
 from gpuprobe.job.values import match_name, shown
 from gpuprobe.text import decode, fold
 from gpuprobe.units import format_size
@@ -23,9 +24,10 @@ OVERRIDE = "--set"
 # Stands for the file, in errors, of a job that has none.
 COMMAND_LINE = "command line"
 _BY_FOLDED_NAME = {fold(key): key for key in KEYS}
+_TOO_LARGE = f"is larger than the limit of {format_size(LARGEST_DOCUMENT)}"
 _FOR_EDITORS = "$schema"
 _OPEN_FILES = ("model", "from", "inputs", "step", "python")
-_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+_ON_PYTORCH = (None, "transformers", "litgpt", "pytorch", *ENGINES)
 
 
 class _Entry(NamedTuple):
@@ -59,14 +61,21 @@ def job_from_mapping(mapping: Mapping[str, Any], overrides: Sequence[str] = ()) 
     """A job given in code. Its paths are relative to the current folder."""
     import json
 
-    text = json.dumps(dict(mapping), default=str, ensure_ascii=False)
-    return job_from_document(replace(parse_document(text, "job"), lines={}), overrides)
+    pieces, length = [], 0
+    try:
+        for piece in json.JSONEncoder(default=str, ensure_ascii=False).iterencode(dict(mapping)):
+            pieces.append(piece)
+            if (length := length + len(piece)) > LARGEST_DOCUMENT:
+                raise InputError(_TOO_LARGE, file="job")
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"is not made of plain values: {error}", file="job") from None
+    return job_from_document(replace(parse_document("".join(pieces), "job"), lines={}), overrides)
 
 
 def declared_job(data: bytes) -> Job:
     """A job of declared figures from a caller who is not trusted with our files. Opens nothing."""
     if len(data) > LARGEST_DOCUMENT:
-        raise InputError(f"is larger than the limit of {format_size(LARGEST_DOCUMENT)}", file="request")
+        raise InputError(_TOO_LARGE, file="request")
     entries = _entries(parse_document(decode(data), "request"))
     job = _job(_parse(entries), {key: entry.place for key, entry in entries.items()}, "request")
     for key in _OPEN_FILES:
@@ -88,13 +97,17 @@ def job_from_document(document: Document, overrides: Sequence[str] = (), command
         entries["command"] = _Entry(Document(COMMAND_LINE, None, {}), "command", list(command))
     own = _parse(entries)
     places = {key: entry.place for key, entry in entries.items()}
-    job = _job(own, places, document.file)
+    job = _with_paths(_job(own, places, document.file))
     foreign += [read_document(_existing(job, "from", name)) for name in own.pop("from", ())]
     if foreign:
-        job = _with_settings_from(foreign, own, job)
+        from gpuprobe.job.foreign.settings import with_settings_from
+
+        job = with_settings_from(foreign, own, job)
         if job.memory is None and job.model is None:
             raise job.error("model", "none of the job's files names a model; the job needs `memory` or `model`")
-    return _checked(_with_runtime(_with_environment(_with_paths(job))))
+    elif job.memory is None and job.framework in _ON_PYTORCH:
+        job = with_allocator(job, variables_of(job))
+    return _checked(_with_runtime(job))
 
 
 def _is_foreign(document: Document) -> bool:
@@ -164,32 +177,6 @@ def _job(settings: dict[str, Any], places: dict[str, Place], file: str) -> Job:
     return Job(**keys, file=file, folder=os.path.dirname(os.path.abspath(file)), places=places)
 
 
-def _with_settings_from(documents: list[Document], own: dict[str, Any], job: Job) -> Job:
-    from gpuprobe.job.foreign.settings import read_settings
-
-    imported = read_settings(documents, own)
-    idle = TRAINING_KEYS if own.get("task") == "infer" else ()
-    settings: dict[str, Any] = {key: value for key, value in imported.values.items() if key not in idle}
-    for key, value in own.items():
-        settings[key] = _overlay(settings.get(key), value)
-    return replace(
-        job,
-        **settings,
-        places=imported.places | job.places,
-        assumptions=tuple(imported.assumptions),
-        unmodelled=tuple(imported.unmodelled),
-    )
-
-
-def _overlay(imported: object, own: object) -> object:
-    """The job's own value, with the fields that it leaves out taken from its files."""
-    if isinstance(imported, dict) and isinstance(own, dict):
-        return imported | own
-    if isinstance(imported, Lora) and isinstance(own, Lora):
-        return replace(imported, **{name: value for name, value in asdict(own).items() if value is not None})
-    return own
-
-
 def _existing(job: Job, key: str, name: str) -> str:
     path = os.path.abspath(os.path.join(job.folder, os.path.expanduser(name)))
     if not os.path.isfile(path):
@@ -201,16 +188,6 @@ def _with_paths(job: Job) -> Job:
     kernels = (replace(k, source=_existing(job, "kernels", k.source)) if k.source else k for k in job.kernels)
     python = _existing(job, "python", job.python) if job.python and os.sep in job.python else job.python
     return replace(job, kernels=tuple(kernels), python=python)
-
-
-def _with_environment(job: Job) -> Job:
-    if job.allocator or job.memory or job.framework not in (None, "transformers", "litgpt", "pytorch", "vllm"):
-        return job
-    for name in _ALLOCATOR_VARIABLES:
-        if re.search(r"\bexpandable_segments\s*:\s*True\b", os.environ.get(name, "")):
-            note = f"allocator expandable under PyTorch, from {name}"
-            return replace(job, allocator="expandable", assumptions=(*job.assumptions, note))
-    return job
 
 
 def _with_runtime(job: Job) -> Job:

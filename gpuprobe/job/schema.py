@@ -6,6 +6,7 @@ import re
 from typing import Any, NamedTuple, get_args
 
 from gpuprobe.job import spec, values
+from gpuprobe.job.command_text import command_words
 from gpuprobe.job.spec import Headroom, Lora
 from gpuprobe.job.values import Parser
 from gpuprobe.kernel import Kernel
@@ -68,7 +69,7 @@ def object_schema(description: str, keys: dict[str, Key], *required: str) -> Jso
 def _version(value: object) -> str:
     if not (
         match := re.fullmatch(
-            r"(?:v|==)?(\d{1,6}(?:\.\d{1,6}){0,3})(?:[-+.]?[a-z][\w.+-]*)?", values.text(value).lower()
+            r"(?:v|==)?(b?\d{1,6}(?:\.\d{1,6}){0,3})(?:[-+.]?[a-z][\w.+-]*)?", values.text(value).lower()
         )
     ):
         raise ValueError(f"expected a version such as 2.4.1, found {values.shown(value)}")
@@ -85,19 +86,6 @@ def _headroom(value: object) -> Headroom:
     if values.text(value).endswith("%"):
         return Headroom(share=values.fraction(value))
     return Headroom(size=values.size(value))
-
-
-def _command(value: object) -> tuple[str, ...]:
-    import shlex
-
-    words = shlex.split(value) if isinstance(value, str) else value
-    if not isinstance(words, list) or not words:
-        raise ValueError(f"expected a command line or a list of its words, found {values.shown(value)}")
-    if isinstance(value, str) and (operators := {"|", "||", "&&", ";", "&", ">", ">>", "<", "2>&1"} & set(words)):
-        raise ValueError(f"runs with no shell, so '{min(operators)}' would be an argument; write [sh, -c, '...']")
-    if any(not isinstance(word, str | int | float) or "\0" in str(word) for word in words):
-        raise ValueError("every word must be text; quote the ones that are not")
-    return tuple(map(str, words))
 
 
 def _kernel(**given: Any) -> Kernel:
@@ -165,7 +153,7 @@ KEYS: dict[str, Key] = {
     "task": _choice("Training or inference.", spec.Task, training="train", inference="infer"),
     "batch_size": _count("Samples per GPU and per forward pass.", 2**24),
     "eval_batch_size": _count("Samples per GPU in evaluation.", 2**24),
-    "gradient_accumulation": _count("Forward passes per optimizer step.", 2**20),
+    "gradient_accumulation": _count("Forward passes per optimizer step.", 2**24),
     "seq_len": _count("Tokens per sample; the prompt, when generating.", 2**25),
     "new_tokens": _count("Tokens to generate.", 2**25, least=0),
     "input_shape": _shape("One sample, in the format's own axis order.", 8),
@@ -208,6 +196,8 @@ KEYS: dict[str, Key] = {
     "headroom": Key(_headroom, {"description": "A size or percentage to leave free.", "type": ["string", "integer"]}),
     "python": _text("The interpreter that has the job's torch."),
     "command": _words(
-        "What `gpuprobe run` launches, with no shell.", _command, {"type": ["string", "number", "boolean"]}
+        "What `run` launches, with no shell. Alone, it is what gets sized.",
+        command_words,
+        {"type": ["string", "number", "boolean"]},
     ),
 }

@@ -41,6 +41,7 @@ Library = Literal[
     "sglang",
     "llama.cpp",
 ]
+Tool = Literal["trl", "axolotl", "llama-factory", "llama-factory-v1"]
 # The frameworks that only serve.
 ENGINES: tuple[Framework, ...] = ("vllm", "sglang", "llama.cpp")
 
@@ -64,6 +65,25 @@ class Headroom(Struct, frozen=True, kw_only=True):
 
     def on(self, total_bytes: int | None) -> int:
         return self.size + round(self.share * (total_bytes or 0))
+
+
+class Recipe(Struct, frozen=True, kw_only=True):
+    """The training configs that a job was read from."""
+
+    files: tuple[str, ...]
+    # The keys that the job gave beside them.
+    own: dict[str, Any]
+    # The tool whose own command trains from one of the files. None for a script of the user's.
+    tool: Tool | None = None
+    # That file, and Accelerate's.
+    file: str | None = None
+    launcher_file: str | None = None
+    # TRL has a script for each method, such as `sft` or `dpo`.
+    method: str = "sft"
+    # Where the model is loaded in its checkpoint's type: that type (fp32, fp16, bf16) -> the job's precision.
+    precisions: dict[str, Precision] = {}
+    # The checkpoint's type, once the model's config has been read and names one.
+    checkpoint_type: str | None = None
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -110,6 +130,7 @@ class Job(Struct, frozen=True, kw_only=True):
     file: str | None = None
     folder: str = "."
     places: dict[str, Place] = {}
+    recipe: Recipe | None = None
     assumptions: tuple[str, ...] = ()
     unmodelled: tuple[str, ...] = ()
     # The unmodelled settings that can only add to the need.

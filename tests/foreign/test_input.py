@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from gpuprobe.errors import InputError
 from gpuprobe.job.document import Document, parse_document
-from gpuprobe.job.foreign.settings import read_settings
+from gpuprobe.job.foreign.settings import with_settings_from
 from gpuprobe.job.load import job_from_document, load_job
+from gpuprobe.job.spec import Job
 from tests.foreign import samples
 
 CONFIGS = sorted({config for configs, _, _ in samples.EQUIVALENTS.values() for config in configs})
@@ -64,7 +65,7 @@ DAMAGED = st.builds(dict.__or__, st.sampled_from(DATA), st.dictionaries(NAMES, V
 def test_any_values_give_settings_or_a_clear_error(configs):
     documents = [Document("config.yaml", config, {}) for config in configs]
     with suppress(InputError):
-        assert None not in read_settings(documents, {}).values.values()
+        assert with_settings_from(documents, {}, Job()).recipe
     with suppress(InputError):
         job = job_from_document(documents[0], ["model=someone/model"])
         assert job.batch_size is None or job.batch_size >= 1

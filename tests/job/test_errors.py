@@ -43,6 +43,9 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}, *
         ("memory: 1G\n---\nmemory: 2G", 3, None, "second document"),
         pytest.param("a: " + "[" * 5000, 1, None, "nest", id="deep"),
         pytest.param(ALIAS_BOMB, 10, None, "aliases", id="alias bomb"),
+        pytest.param(f"name: &n {'x' * 32_000}\nkernels: [{'*n,' * 11_000}]", 2, None, "larger than", id="long alias"),
+        pytest.param(f"a: &n {{? {'x' * 32_000} : 1}}\nb: [{'*n,' * 40}]", 2, None, "larger than", id="long key"),
+        ("memory: 1G\ncommand: |\n  cd src\n  python train.py", 2, "command", "second command"),
         pytest.param("memory: 1G\n#" + "x" * 2**20, None, None, "larger than", id="large"),
     ],
 )
@@ -88,3 +91,17 @@ def test_any_value_gives_a_job_or_an_error_that_names_the_file(key, value):
 def test_any_bytes_give_a_job_or_an_input_error(data):
     with contextlib.suppress(InputError):
         assert declared_job(data).memory > 0
+
+
+def test_repeated_text_counts_towards_the_limit_wherever_the_job_comes_from():
+    with pytest.raises(InputError, match="larger than"):
+        declared_job(f"memory: 1G\nkernels: [&k {{name: {'x' * 32_000}}}, {'*k,' * 11_000}]".encode())
+    with pytest.raises(InputError, match="larger than"):
+        job_from_mapping({"memory": "1G", "kernels": [{"name": "x" * 32_000}] * 11_000})
+
+
+def test_a_mapping_that_holds_itself_is_an_input_error():
+    arguments = {}
+    arguments["again"] = arguments
+    with pytest.raises(InputError, match="plain values"):
+        job_from_mapping({"model": "m", "model_args": arguments})

@@ -1,6 +1,7 @@
 """A job file as people really save or type it reads like a clean one."""
 
 import json
+import os
 
 import pytest
 from msgspec.structs import replace
@@ -103,10 +104,37 @@ def test_a_command_is_split_without_a_shell(load):
     )
 
 
-def test_the_allocator_is_read_from_the_environment(load, monkeypatch):
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:128,expandable_segments:True")
-    assert load(CLEAN).allocator == "expandable"
-    assert load(CLEAN, "allocator=default").allocator == "default"
+@pytest.mark.parametrize(
+    "text",
+    [
+        "|\n  python a.py \\\n    --name 'x y' \\\n    --n 1\n",
+        "|\n  # train\n  python a.py \\  \n    --name 'x y' --n 1  # it's short\n\n",
+        '|\n  python a.py\n    --name "x \\\n  y"\n    --n 1',
+        ">\n  python a.py \\\n  --name 'x y' \\\n  --n 1",
+    ],
+)
+def test_a_command_over_several_lines(load, text):
+    assert load(f"memory: 1G\ncommand: {text}").command == ("python", "a.py", "--name", "x y", "--n", "1")
+
+
+def test_quotes_keep_operators_and_line_ends(load):
+    job = load("memory: 1G\ncommand: |\n  python -c 'a\n  b # c' '|' \";\"")
+    assert job.command == ("python", "-c", "a\nb # c", "|", ";")
+
+
+def test_a_name_that_is_not_utf8(load):
+    name = os.fsdecode(b"caf\xe9.json")
+    assert load(CLEAN, f"model={name}").model == job_from_mapping({"model": name}).model == name
+
+
+def test_a_whole_batch_can_become_accumulation(load):
+    assert load(CLEAN, f"gradient_accumulation={2048 * 1024}").gradient_accumulation == 2**21
+
+
+@pytest.mark.parametrize("written", ["b7000", "7000"])
+def test_a_build_number_is_a_version(load, written):
+    assert load(CLEAN, f"versions={{llama.cpp: {written}}}").versions == {"llama.cpp": written}
+    assert load(CLEAN, f"versions.llama.cpp={written}").versions == {"llama.cpp": written}
 
 
 def test_a_mapping_reads_like_a_file():

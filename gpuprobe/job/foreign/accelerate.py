@@ -21,6 +21,7 @@ _HARMLESS_IN_DEEPSPEED = (
 
 
 def read(section: Section, facts: Facts) -> None:
+    facts.launcher = section
     kind = section.word("distributed_type")
     _read_processes(section, facts, alone=kind in ("no", "false"))
     _read_precision(section, facts)

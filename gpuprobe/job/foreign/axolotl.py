@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from gpuprobe.job import values
+from gpuprobe.job.allocator import CUDA_VARIABLE, EXPANDABLE, GENERIC_VARIABLE, reads_generic_variable
 from gpuprobe.job.foreign import common, deepspeed, fsdp, peft
 from gpuprobe.job.foreign.facts import Facts
 from gpuprobe.job.foreign.section import Section
@@ -23,17 +26,29 @@ _HARMLESS = (
     r"lora_(?:r|dropout|target_modules|target_linear|model_dir)|peft_layers_pattern|model_revision|ddp|dp_shard_size"
     r"|fsdp_final_state_dict_type|qlora_sharded_model_loading|base_model_ignore_patterns|cut_cross_entropy"
     r"|chunked_cross_entropy_num_chunks|resize_token_embeddings_to_32x|embeddings_skip_upcast|tokens"
-    r"|experimental_skip_move_to_device"
+    r"|experimental_skip_move_to_device|relora\w*|jagged_restart_\w+|gptq_disable_exllama|eaft_(?:alpha|k)|lm_eval_\w+"
 )
+# Kernels that join several operations into one, and so keep no more than those would. axolotl turns on the LoRA ones
+# by itself where it can.
+_FUSED_KERNELS = (
+    "lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "lora_embedding_kernel", "fused_attn_kernel",
+    "flash_attn_fuse_mlp", "flash_attn_rms_norm",
+)  # fmt: skip
+_ON_PAIRS = ("dpo", "ipo", "kto", "orpo", "simpo")
 
 
 def read(section: Section, facts: Facts) -> None:
+    facts.tool, facts.trainer = "axolotl", section
     common.read_model(section, facts, "base_model_config", "base_model")
-    overrides = section.first("overrides_of_model_config", "model_config")
-    facts.copy("model_args", section, overrides)
+    facts.copy("model_args", section, "overrides_of_model_config", "model_config")
     head = section.first("type_of_model", "model_type")
     if "classification" in (section.word(head) or ""):
         facts.cannot_model(section, head, "a classification head")
+    if section.is_on("rl"):
+        what = "preference or reinforcement training, with its reference model, pairs or generation"
+        facts.cannot_model(section, "rl", what, adds=section.word("rl") in _ON_PAIRS)
+    if fused := [key for key in _FUSED_KERNELS if section.flag(key)]:
+        facts.note(f"{', '.join(fused)}: counted as the plain operations, which keep a little more")
     _read_sizes(section, facts)
     _read_precision(section, facts)
     _read_adapter(section, facts)
@@ -50,6 +65,16 @@ def read(section: Section, facts: Facts) -> None:
     account_for(section, facts, _HARMLESS)
 
 
+def variables(environ: Mapping[str, str], torch: str | None) -> dict[str, str]:
+    """What `axolotl train` adds to its environment.
+
+    https://github.com/axolotl-ai-cloud/axolotl/blob/v0.19.0/src/axolotl/utils/__init__.py#L81
+    """
+    if reads_generic_variable(torch) and GENERIC_VARIABLE not in environ:
+        return {GENERIC_VARIABLE: EXPANDABLE}
+    return {} if CUDA_VARIABLE in environ else {CUDA_VARIABLE: f"{EXPANDABLE},roundup_power2_divisions:16"}
+
+
 def _read_sizes(section: Section, facts: Facts) -> None:
     facts.copy("seq_len", section, "sequence_len")
     facts.default("seq_len", 512, section, "seq_len 512, axolotl's default")
@@ -60,12 +85,12 @@ def _read_sizes(section: Section, facts: Facts) -> None:
         micro = section.get("micro_batch_size", KEYS["batch_size"].parse) or 1
         facts.default("gradient_accumulation", max(1, step // micro), section)
     facts.default("batch_size", 1, section, "batch_size 1, axolotl's default")
-    section.first("eval_batch_size", "eval_strategy", "evaluation_strategy")
+    section.skip("eval_batch_size", "eval_strategy", "evaluation_strategy")
     if section.is_on("val_set_size") | section.is_on("test_datasets"):
         facts.copy("eval_batch_size", section, "eval_batch_size")
     longest = section.get("eval_sequence_len", KEYS["seq_len"].parse) or 0
     if longest > facts.value("seq_len"):
-        facts.cannot_model(section, "eval_sequence_len", "evaluation on longer sequences than training")
+        facts.cannot_model(section, "eval_sequence_len", "evaluation on longer sequences than training", adds=True)
 
 
 def _read_precision(section: Section, facts: Facts) -> None:
@@ -111,14 +136,18 @@ def _read_attention(section: Section, facts: Facts) -> None:
             facts.put("attention", kind, section, key)
     common.read_attention(section, facts, "attn_implementation")
     if section.flag("sample_packing") and facts.value("attention") != "flash" and facts.value("batch_size") > 1:
-        facts.cannot_model(section, "sample_packing", "a batch packed into one long row without flash attention")
+        facts.cannot_model(
+            section, "sample_packing", "a batch packed into one long row without flash attention", adds=True
+        )
 
 
 def _read_loss(section: Section, facts: Facts) -> None:
     if section.flag("chunked_cross_entropy"):
         facts.put("loss", "chunked", section, "chunked_cross_entropy")
         if (section.get("chunked_cross_entropy_num_chunks", values.whole(1, 2**20)) or _CHUNKS) < _CHUNKS:
-            facts.cannot_model(section, "chunked_cross_entropy_num_chunks", "larger chunks of logits", unless="loss")
+            facts.cannot_model(
+                section, "chunked_cross_entropy_num_chunks", "larger chunks of logits", unless="loss", adds=True
+            )
     for plugin in section.get("plugins", values.each(values.text)) or ():
         name = plugin.rpartition(".")[2]
         if name == "CutCrossEntropyPlugin":

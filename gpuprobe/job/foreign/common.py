@@ -21,6 +21,7 @@ _TYPES |= {f"torch{name}": kind for name, kind in _TYPES.items()}
 
 
 def read_model(section: Section, facts: Facts, *keys: str, rank: Rank = Rank.WRITTEN) -> None:
+    """The first of `keys` that is given names the model."""
     key = section.first(*keys)
     if not (name := section.get(key, values.text)):
         return
@@ -60,16 +61,18 @@ def read_weights_type(section: Section, facts: Facts, *keys: str) -> None:
     key = section.first(*keys)
     if str(section.raw(key)).strip().lower() == "auto":
         facts.put("weights", "checkpoint", section, key)
-    facts.copy("weights", section, key, parse=values.choice(("fp32", "fp16", "bf16"), _TYPES))
+    facts.copy("weights", section, *keys, parse=values.choice(("fp32", "fp16", "bf16"), _TYPES))
 
 
 def read_checkpointing(section: Section, facts: Facts) -> None:
     for key in ("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs"):
         options = section.child(key)
         if (options.get("every_n_layers", values.whole(1, 2**20)) or 1) > 1:
-            facts.cannot_model(options, "every_n_layers", "checkpointing only some layers")
+            facts.cannot_model(options, "every_n_layers", "checkpointing only some layers", adds=True)
         account_for(options, facts, "use_reentrant|preserve_rng_state|determinism_check")
     key = section.first("gradient_checkpointing", "activation_checkpointing")
+    if not section.is_on(key) and section.is_on("activation_checkpointing"):
+        key = "activation_checkpointing"
     if "offload" in (section.word(key) or "") or section.word(key) == "unsloth":
         facts.cannot_model(section, key, "checkpoints kept on the host", unless="gradient_checkpointing")
         facts.put("gradient_checkpointing", True, section, key)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from gpuprobe.job import values
-from gpuprobe.job.foreign.facts import Facts
+from gpuprobe.job.foreign.facts import Facts, Rank
 from gpuprobe.job.foreign.section import Section
 from gpuprobe.job.foreign.unread_keys import account_for
+from gpuprobe.job.schema import KEYS
 from gpuprobe.units import GIB, format_size
 
 MARKS = {"zero_optimization", "train_micro_batch_size_per_gpu", "train_batch_size", "zero_allow_untested_optimizer"}
 
+_SIZES = {"batch_size": "train_micro_batch_size_per_gpu", "gradient_accumulation": "gradient_accumulation_steps"}
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "fusedadam": "adamw", "adagrad": "adagrad", "rmsprop": "rmsprop"}
 # Buffers' sizes in elements, at DeepSpeed's defaults.
 _BUFFERS = {
@@ -39,6 +41,7 @@ def read_linked(section: Section, facts: Facts, key: str) -> None:
     if not section.is_on(key):
         return
     if config := section.linked(key):
+        _check_agreement(config, facts)
         read(config, facts)
     elif "sharding" in facts.own:
         facts.note(f"{section.label(key)} was not found, so the job's own sharding stands")
@@ -46,10 +49,19 @@ def read_linked(section: Section, facts: Facts, key: str) -> None:
         raise section.error(key, "names a file that is not there; list the file under `from`, or give `sharding`")
 
 
+def _check_agreement(config: Section, facts: Facts) -> None:
+    """The Trainer refuses to start when the DeepSpeed config that it is given has other sizes than its own."""
+    for name, key in _SIZES.items():
+        size, fact = config.get(key, KEYS[name].parse), facts.found.get(name)
+        if size and fact and fact.rank is Rank.WRITTEN and fact.value != size and not facts.settled(name):
+            raise config.error(key, f"{size} disagrees with {fact.origin}; write `auto` here")
+
+
 def read(section: Section, facts: Facts) -> None:
+    facts.deepspeed = section
     facts.put("deepspeed", True, section, "zero_optimization")
-    facts.copy("batch_size", section, "train_micro_batch_size_per_gpu")
-    facts.copy("gradient_accumulation", section, "gradient_accumulation_steps")
+    for name, key in _SIZES.items():
+        facts.copy(name, section, key)
     facts.copy("global_batch", section, "train_batch_size", parse=values.whole(1, 2**40))
     _read_precision(section, facts)
     _read_optimizer(section.child("optimizer"), facts)
@@ -93,7 +105,7 @@ def account_for_overlap(facts: Facts, precision: str | None) -> None:
     if (headroom := facts.own.get("headroom")) and headroom.size >= extra:
         facts.note(f"{bucket.origin} takes {what}, out of the job's headroom")
     else:
-        facts.unmodelled.append(f"{bucket.origin}: {what}; `headroom: {-(-extra // GIB)}GiB` covers it")
+        facts.unmodelled[f"{bucket.origin}: {what}; `headroom: {-(-extra // GIB)}GiB` covers it"] = True
 
 
 def _read_precision(section: Section, facts: Facts) -> None:
@@ -119,7 +131,9 @@ def _read_optimizer(section: Section, facts: Facts) -> None:
         facts.put("optimizer", _OPTIMIZERS[name], section, "type")
         options = section.child("params")
         for key in filter(options.is_on, ("amsgrad", "torch_adam", "momentum", "centered")):
-            facts.cannot_model(options, key, "an optimizer option that takes more memory", unless="optimizer")
+            facts.cannot_model(
+                options, key, "an optimizer option that takes more memory", unless="optimizer", adds=True
+            )
     elif name:
         facts.cannot_model(section, "type", "this optimizer", unless="optimizer")
 
@@ -138,11 +152,13 @@ def _read_zero(zero: Section, facts: Facts) -> None:
         zero.child("offload_param").word("device") in ("cpu", "nvme") or bool(zero.flag("cpu_offload_param")),
     )
     if (optimizer.get("ratio", values.fraction) or 1) < 1:
-        facts.cannot_model(optimizer, "ratio", "offloading part of the optimizer", unless="offload")
+        facts.cannot_model(optimizer, "ratio", "offloading part of the optimizer", unless="offload", adds=True)
     sizes = {key: zero.get(key, values.whole(0, 2**64)) for key in _BUFFERS}
     for key, size in sizes.items():
         if stage and size is not None and size > _BUFFERS[key]:
-            facts.cannot_model(zero, key, f"a buffer above DeepSpeed's default of {_BUFFERS[key]:,} elements")
+            facts.cannot_model(
+                zero, key, f"a buffer above DeepSpeed's default of {_BUFFERS[key]:,} elements", adds=True
+            )
     if stage and (changed := [key for key in _BUFFERS if key in zero.names() and sizes[key] != _BUFFERS[key]]):
         facts.note(f"DeepSpeed's buffers are counted at their usual sizes, not as set by {', '.join(changed)}")
     if zero.flag("overlap_comm"):
@@ -150,5 +166,5 @@ def _read_zero(zero: Section, facts: Facts) -> None:
         bucket = sizes["reduce_bucket_size"] if zero.raw("reduce_bucket_size") is not None else _COUNTED_BUCKET
         facts.put("overlapped_bucket", bucket, zero, "overlap_comm")
     if stage == 3 and zero.flag("memory_efficient_linear") is False:
-        facts.cannot_model(zero, "memory_efficient_linear", "gathered weights kept for the backward pass")
+        facts.cannot_model(zero, "memory_efficient_linear", "gathered weights kept for the backward pass", adds=True)
     account_for(zero, facts, _HARMLESS_IN_ZERO, all_suspect=True)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from gpuprobe.job.foreign.section import Section
 from gpuprobe.job.schema import KEYS
-from gpuprobe.job.spec import Place
+from gpuprobe.job.spec import Job, Place, Tool
 from gpuprobe.job.values import Parser
 
 
@@ -37,12 +37,25 @@ class Fact(NamedTuple):
 
 
 class Facts:
-    def __init__(self, own: Mapping[str, Any]) -> None:
+    def __init__(self, job: Job, own: Mapping[str, Any]) -> None:
+        """`job` has only its own keys so far, and `own` is those that it gave."""
+        self.job = job
         self.own = own
         self.found: dict[str, Fact] = {}
+        # Fact -> every setting that gave it, the overridden ones too.
+        self.sources: dict[str, list[tuple[Section, str]]] = {}
         self.assumptions: list[str] = []
-        self.unmodelled: list[str] = []
+        # Each unmodelled setting -> whether it can only add to the need.
+        self.unmodelled: dict[str, bool] = {}
+        # The variables that a file or its tool sets -> the value, and who sets it.
+        self.variables: dict[str, tuple[str, str]] = {}
         self.has_deepspeed_file = False
+        # The sections that advice may edit, where the job has them.
+        self.trainer: Section | None = None
+        self.launcher: Section | None = None
+        self.deepspeed: Section | None = None
+        self.tool: Tool | None = None
+        self.method = "sft"
 
     def value(self, name: str) -> Any:
         """The job's own word, or else its files'."""
@@ -52,8 +65,11 @@ class Facts:
 
     def put(self, name: str, value: object, section: Section, key: str, rank: Rank = Rank.WRITTEN) -> None:
         """Among equals, the later file wins."""
+        if value is None:
+            return
+        self.sources.setdefault(name, []).append((section, key))
         before = self.found.get(name)
-        if value is None or (before and before.rank > rank):
+        if before and before.rank > rank:
             return
         fact = self.found[name] = Fact(value, rank, section.place(key), section.label(key))
         if before and before.rank is not Rank.DEFAULT and before.value != value and before.place != fact.place:
@@ -63,8 +79,11 @@ class Facts:
         self, name: str, section: Section, *keys: str, parse: Parser | None = None, rank: Rank = Rank.WRITTEN
     ) -> None:
         """A setting that means just what ours does, under any of its names."""
-        key = section.first(*keys)
-        self.put(name, section.get(key, parse or KEYS[name].parse), section, key, rank)
+        parse = parse or KEYS[name].parse
+        chosen = section.first(*keys) if self.settled(name) else section.agreed(parse, *keys)
+        self.put(name, section.get(chosen, parse), section, chosen, rank)
+        others = (key for key in keys if key != chosen and section.get(key, str) is not None)
+        self.sources.setdefault(name, []).extend((section, key) for key in others)
 
     def default(self, name: str, value: object, section: Section, assumption: str = "") -> None:
         """A value of None only lists the assumption, and gives way to another tool's default."""
@@ -75,10 +94,14 @@ class Facts:
         if not self.settled(unless):
             self.assumptions.append(assumption)
 
-    def cannot_model(self, section: Section, key: str, what: str, *, unless: str = "") -> None:
-        """`unless` is the job key that, where the job gives it, replaces this setting."""
+    def cannot_model(self, section: Section, key: str, what: str, *, unless: str = "", adds: bool = False) -> None:
+        """`unless` is the job key that replaces this setting. `adds` says that it cannot lower the need."""
         if not self.settled(unless):
-            self.unmodelled.append(f"{section.label(key)}: {what}")
+            self.unmodelled[f"{section.label(key)}: {what}"] = adds
+
+    @property
+    def world_size(self) -> int:
+        return int((self.value("gpus") or 1) * (self.value("nodes") or 1))
 
     def settled(self, key: str) -> bool:
         if key.startswith("lora") and "lora" in self.own:

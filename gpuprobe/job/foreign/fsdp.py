@@ -35,7 +35,7 @@ def read_from_trainer(section: Section, facts: Facts, *, config_enables: bool = 
     words = {option.lower() for option in options or ()}
     strategy = min(words - {"auto_wrap", "offload", "true"}, default="full_shard")
     if words - {"true"} and "auto_wrap" not in words and config.raw("auto_wrap_policy") is None:
-        facts.cannot_model(section, "fsdp", f"no auto_wrap, so before transformers 5 {_ONE_UNIT}")
+        facts.cannot_model(section, "fsdp", f"no auto_wrap, so before transformers 5 {_ONE_UNIT}", adds=True)
     if config.names() & {"sharding_strategy", "reshard_after_forward"}:
         _read_config(config, facts, "offload" in words)
     else:
@@ -45,7 +45,7 @@ def read_from_trainer(section: Section, facts: Facts, *, config_enables: bool = 
 
 def read_from_accelerate(config: Section, facts: Facts) -> None:
     if config.word("auto_wrap_policy") is None:
-        facts.cannot_model(config, "fsdp_auto_wrap_policy", f"not set, so {_ONE_UNIT}")
+        facts.cannot_model(config, "fsdp_auto_wrap_policy", f"not set, so {_ONE_UNIT}", adds=True)
     _read_config(config, facts, offload=False)
 
 
@@ -57,7 +57,9 @@ def _read_config(config: Section, facts: Facts, offload: bool) -> None:
 
 def _shard(section: Section, key: str, strategy: str, facts: Facts) -> None:
     if _STRATEGIES.get(strategy) != "fsdp":
-        facts.cannot_model(section, key, "FSDP without full sharding", unless="sharding")
+        facts.cannot_model(
+            section, key, "FSDP without full sharding", unless="sharding", adds=strategy.startswith("hybrid")
+        )
     facts.put("sharding", _STRATEGIES.get(strategy, "fsdp"), section, key)
 
 
@@ -76,5 +78,5 @@ def _read_rest(config: Section, facts: Facts, offload: bool, parent: Section) ->
     if config.is_on("min_num_params"):
         facts.cannot_model(config, "min_num_params", "units other than one for each layer")
     if config.flag("limit_all_gathers") is False:
-        facts.cannot_model(config, "limit_all_gathers", "any number of layers gathered ahead")
+        facts.cannot_model(config, "limit_all_gathers", "any number of layers gathered ahead", adds=True)
     account_for(config, facts, _HARMLESS, all_suspect=True)

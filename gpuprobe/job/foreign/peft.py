@@ -6,7 +6,6 @@ import os
 import re
 
 from gpuprobe.job import values
-from gpuprobe.job.document import read_document
 from gpuprobe.job.foreign.common import read_model
 from gpuprobe.job.foreign.facts import Facts, Rank
 from gpuprobe.job.foreign.section import Section
@@ -16,18 +15,20 @@ MARKS = {"peft_type", "base_model_name_or_path", "target_modules"}
 
 _GENERATING_TASKS = (None, "causal_lm", "seq_2_seq_lm")
 _NAME = r"(?:(?:self_attn|self_attention|attention|attn|mlp)\.)?([\w-]+)"
-_HARMLESS = "inference_mode|auto_mapping|megatron_core|qalora_group_size|layers_pattern|loftq_config|runtime_config"
+_HARMLESS = (
+    "enabled|inference_mode|auto_mapping|megatron_core|qalora_group_size|layers_pattern|loftq_config|runtime_config"
+)
 
 
-def read(section: Section, facts: Facts) -> None:
+def read(section: Section, facts: Facts, dropout: str = "lora_dropout") -> None:
     read_model(section, facts, "base_model_name_or_path", rank=Rank.FALLBACK)
     if section.word("peft_type") not in (None, "lora"):
         facts.cannot_model(section, "peft_type", "this kind of adapter", unless="lora_rank")
     facts.put("adapters", True, section, "peft_type")
-    read_lora(section, facts, "PEFT", ("r", 8), ("lora_dropout", 0.0), "target_modules")
+    read_lora(section, facts, "PEFT", (section.agreed(str, "r", "rank"), 8), (dropout, 0.0), "target_modules")
     read_task_type(section, facts, "task_type")
     if section.is_on("bias"):
-        facts.cannot_model(section, "bias", "biases trained beside LoRA", unless="lora")
+        facts.cannot_model(section, "bias", "biases trained beside LoRA", unless="lora", adds=True)
     account_for(section, facts, _HARMLESS, all_suspect=True)
 
 
@@ -49,7 +50,7 @@ def read_existing(section: Section, facts: Facts, key: str) -> None:
         return
     saved = next(filter(os.path.isfile, (f"{path}/adapter_config.json" for path in section.candidates(key))), None)
     if saved:
-        read(Section(read_document(saved)), facts)
+        read(Section(section.opener(saved)), facts)
     else:
         facts.cannot_model(section, key, "an adapter whose adapter_config.json is not here", unless="lora_rank")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpuprobe.job.foreign import accelerate, common, deepspeed, fsdp
 from gpuprobe.job.foreign.facts import Facts
-from gpuprobe.job.foreign.section import Section
+from gpuprobe.job.foreign.section import Section, is_off
 from gpuprobe.job.foreign.unread_keys import account_for
 
 DEFAULT_BATCH = 8
@@ -12,6 +12,7 @@ DEFAULT_BATCH = 8
 
 def read_arguments(section: Section, facts: Facts, *, evaluates: bool = False) -> None:
     """The fields of TrainingArguments."""
+    facts.trainer = section
     _read_batches(section, facts, evaluates)
     facts.copy("gradient_accumulation", section, "gradient_accumulation_steps")
     for half in ("bf16", "fp16"):
@@ -23,7 +24,7 @@ def read_arguments(section: Section, facts: Facts, *, evaluates: bool = False) -
     if section.flag("adafactor"):
         facts.put("optimizer", "adafactor", section, "adafactor")
     common.read_checkpointing(section, facts)
-    if section.flag(liger := section.first("use_liger_kernel", "use_liger", "enable_liger_kernel")):
+    if section.flag(liger := section.switch("use_liger_kernel", "use_liger", "enable_liger_kernel")):
         _read_liger(section, facts, liger)
     deepspeed.read_linked(section, facts, "deepspeed")
     fsdp.read_from_trainer(section, facts)
@@ -33,9 +34,9 @@ def read_arguments(section: Section, facts: Facts, *, evaluates: bool = False) -
 def _read_batches(section: Section, facts: Facts, evaluates: bool) -> None:
     train = ("per_device_train_batch_size", "per_gpu_train_batch_size")
     evaluation = ("per_device_eval_batch_size", "per_gpu_eval_batch_size")
-    strategy = section.first("eval_strategy", "evaluation_strategy")
+    strategy = section.agreed(_evaluates, "eval_strategy", "evaluation_strategy")
     asked = [section.flag("do_eval"), section.flag("do_predict"), section.is_on(strategy), evaluates]
-    section.first(*train, *evaluation)
+    section.skip(*train, *evaluation)
     if section.flag("do_train") is False and any(asked) and section.raw(section.first(*train)) is None:
         facts.put("task", "infer", section, "do_train")
         train = evaluation
@@ -47,6 +48,10 @@ def _read_batches(section: Section, facts: Facts, evaluates: bool) -> None:
     if any(asked):
         assumption = f"eval_batch_size {DEFAULT_BATCH}, the Trainer's default"
         facts.default("eval_batch_size", DEFAULT_BATCH, section, assumption)
+
+
+def _evaluates(strategy: object) -> bool:
+    return not is_off(strategy)
 
 
 def _read_liger(section: Section, facts: Facts, key: str) -> None:
