@@ -25,8 +25,6 @@ class Result(Struct, frozen=True):
     options: list[Option]
     # How it was isolated.
     method: str | None
-    # False when it met a fault that may pass, such as a hub that did not answer.
-    is_repeatable: bool
 
 
 def _key(invocation: Invocation) -> object:
@@ -47,5 +45,5 @@ def load(invocation: Invocation) -> Result | None:
 
 
 def store(invocation: Invocation, result: Result, read_since: float) -> None:
-    if result.is_repeatable and not result.run.failure:
+    if not result.run.failure:
         cache.write_entry(_key(invocation), result, _inputs(invocation, result.dependencies), read_since)

@@ -44,7 +44,6 @@ def hub_folder() -> str | None:
 
 class HubFetcher:
     def __init__(self, environ: Mapping[str, str], progress: Callable[[str], None]) -> None:
-        self.has_failed = False
         self._environ = {**environ, "HF_HUB_CACHE": cache_folder("hub")}
         self._progress = progress
         self._repositories: dict[Repository, HubFiles] = {}
@@ -68,7 +67,6 @@ class HubFetcher:
                 return {"sizes": sizes}
             return {"paths": self._paths(files, {name: sizes[name] for name in wanted.names if name in sizes})}
         except (GpuprobeError, OSError) as error:
-            self.has_failed |= not files.client.offline
             return {"problem": str(error)}
 
     def _kept(self, files: HubFiles, name: str) -> str:

@@ -66,7 +66,6 @@ def invocation_of(job: Job, command: Command, device: Device) -> Invocation:
         kind, target = "code", _INSTALLED_SCRIPT.format(name=command.name)
     elif kind == "script":
         target = command.target
-    # torch.distributed.launch has passed a dash since torch 2.0; the worker lets a parser take either spelling.
     local_rank = "--local_rank=0" if command.launcher == "deepspeed" else "--local-rank=0"
     user_environ = command.environment() | {"PWD": command.folder}
     own = _NO_SERVICES | ({} if job.allow_network else _NO_NETWORK) | WORKER_ENVIRONMENT

@@ -61,12 +61,14 @@ def dry_run(job: Job, invocation: Invocation, progress: Callable[[str], None] | 
         outcome = worker.outcome(time.monotonic() + limit + GRACE_SECONDS)
         status = sandbox.status()
     if isinstance(outcome, Finished):
-        return Result(outcome.run, outcome.dependencies, worker.options, sandbox.method, worker.is_repeatable)
+        return Result(outcome.run, outcome.dependencies, worker.options, sandbox.method)
     said = last_line(worker.output)
     if outcome is None:
         outcome = Failure(f"{invocation.interpreter[0]} {ending(status or 0, said)}", worker.stage)
     elif outcome.problem.startswith((_EXIT_PROBLEM, "it exited")) and said and said not in outcome.problem:
         outcome = replace(outcome, problem=f"{outcome.problem}, saying: {said}")
+    elif worker.hub_problem and outcome.problem.startswith("OSError"):
+        outcome = replace(outcome, problem=f"{worker.hub_problem} ({outcome.problem[:120]}...)")
     raise error_of(outcome, limit)
 
 
@@ -78,13 +80,11 @@ class _Worker:
         # The end of what the script printed.
         self.output = b""
         self.options: list[Option] = []
+        # Why a hub file could not be had. Libraries replace that reason with one of their own.
+        self.hub_problem: str | None = None
         self._title = f"dry run of {printable(invocation.name)}"
         self._output, self._replies, self._answers, self._progress = sandbox.output, replies, answers, progress
         self._hub = HubFetcher(invocation.user_environ, progress)
-
-    @property
-    def is_repeatable(self) -> bool:
-        return not self._hub.has_failed
 
     def outcome(self, deadline: float) -> Finished | Failure | None:
         """The worker's last reply. None when it ends without one."""
@@ -137,6 +137,8 @@ class _Worker:
         answer: object = None
         if question.topic == "options":
             self.options += msgspec.convert(question.fields.get("options"), list[Option])
+        elif question.topic == "hint":
+            self.hub_problem = msgspec.convert(question.fields.get("text"), str)
         else:
             answer = self._hub.answer(question.topic, question.fields)
         with contextlib.suppress(BrokenPipeError), open(self._answers, "wb", closefd=False) as pipe:
