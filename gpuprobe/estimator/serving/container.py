@@ -32,8 +32,9 @@ class Container(Struct, frozen=True, kw_only=True):
     # Path inside -> path on the host.
     mounts: dict[str, str]
     working_folder: str | None
-    # Where the options start and where the image stands, among the runtime's arguments.
-    options_at: int
+    # How many GPUs `--gpus` hands in. None for all of them, or when they come by other means.
+    gpus: int | None
+    # Where the image stands among the runtime's arguments.
     image_at: int
 
     def host_path(self, path: str) -> str | None:
@@ -54,9 +55,8 @@ def parse_container(
         program = os.path.basename(lead[0])
     if program not in _PROGRAMS or "run" not in lead or "compose" in lead:
         return None
-    start = lead.index("run") + 1
     options: list[tuple[str, str]] = []
-    at = start
+    at = lead.index("run") + 1
     while at < len(arguments) and arguments[at].startswith("-"):
         name, value = _option(arguments[at])
         if value is None:
@@ -77,7 +77,7 @@ def parse_container(
         environ=_variables(options, folder, environ),
         mounts=dict(_mounts(options, folder)),
         working_folder=last_of.get("w") or last_of.get("workdir"),
-        options_at=start,
+        gpus=_gpu_count(last_of.get("gpus", "")),
         image_at=at,
     )
 
@@ -89,6 +89,13 @@ def _option(word: str) -> tuple[str, str | None]:
         return name, value if equals or name in _LONG_SWITCHES else None
     rest = word[1:].lstrip(_SHORT_SWITCHES)
     return (rest[0], rest[1:].removeprefix("=") or None) if rest else ("", "")
+
+
+def _gpu_count(request: str) -> int | None:
+    request = request.strip("'\"").removeprefix("count=")
+    if request.startswith("device=") and "all" not in request:
+        return request.count(",") + 1
+    return int(request) if request.isdecimal() and len(request) < 6 else None
 
 
 def _variables(options: list[tuple[str, str]], folder: str, environ: Mapping[str, str]) -> dict[str, str]:

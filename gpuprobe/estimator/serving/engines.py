@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 
 class Engine(Protocol):
-    """What an engine's module defines. `invocation` is None for a job that gives a model and keys, and no command."""
+    """What an engine's module, or its `ENGINE`, defines.
+
+    `invocation` is None for a job that gives a model and keys, and no command.
+    """
 
     def read_command(self, job: Job, invocation: Invocation | None) -> Job:
         """The job with `gpus`, `nodes`, `batch_size` and `seq_len` as the command gives them. Reads no model."""
@@ -58,7 +61,8 @@ class Registration(Struct, frozen=True, kw_only=True):
     model_suffixes: tuple[str, ...] = ()
 
     def load(self) -> Engine:
-        return cast(Engine, importlib.import_module(f"{__package__}.{self.module}"))
+        module = importlib.import_module(f"{__package__}.{self.module}")
+        return cast(Engine, getattr(module, "ENGINE", module))
 
     def program_in(self, words: Sequence[str]) -> tuple[str, ...] | None:
         """Which of `programs` the words start with."""

@@ -10,6 +10,7 @@ from msgspec import Struct
 from gpuprobe.estimator.serving.container import Container, parse_container
 from gpuprobe.estimator.serving.engines import ENGINES, Registration
 from gpuprobe.job.command import Command, command_of
+from gpuprobe.job.command.spec import count_visible
 from gpuprobe.job.spec import Job
 
 # The host's settings that say how to reach the hub, which a container does not inherit but we need.
@@ -33,15 +34,31 @@ class Invocation(Struct, frozen=True, kw_only=True):
         mounted = self.container.host_path(written) if self.container else None
         return mounted or os.path.abspath(os.path.join(self.command.folder, os.path.expanduser(written)))
 
-    def rebuild(self, arguments: Sequence[str], environ: Mapping[str, str] | None = None) -> tuple[str, ...]:
-        """The whole command, with these arguments for the engine and these variables added."""
+    @property
+    def visible_gpus(self) -> int | None:
+        """How many GPUs the command itself lets the engine see. None when it does not limit them."""
+        return (
+            (count_visible(self.container.environ) or self.container.gpus)
+            if self.container
+            else self.command.visible_gpus
+        )
+
+    def rebuild(
+        self,
+        arguments: Sequence[str],
+        environ: Mapping[str, str] | None = None,
+        *,
+        gpus: int | None = None,
+        nodes: int | None = None,
+    ) -> tuple[str, ...]:
+        """The whole command with these arguments for the engine, these variables added, and Slurm's counts changed."""
         outer = self.command.arguments
         before = [*outer[: len(outer) - len(self.arguments)]]
-        if self.container is None:
-            return self.command.rebuild(arguments=(*before, *arguments), environ=dict(environ) if environ else None)
-        at = self.container.image_at
-        before[at:at] = [word for name, value in (environ or {}).items() for word in ("-e", f"{name}={value}")]
-        return self.command.rebuild(arguments=(*before, *arguments))
+        if self.container and environ:
+            at = self.container.image_at
+            before[at:at] = [word for name, value in environ.items() for word in ("-e", f"{name}={value}")]
+            environ = None
+        return self.command.rebuild(arguments=(*before, *arguments), environ=environ, gpus=gpus, nodes=nodes)
 
 
 def find_invocation(job: Job) -> Invocation | None:

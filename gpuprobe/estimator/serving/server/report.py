@@ -1,0 +1,85 @@
+"""A server's allotment on one card, as a footprint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from gpuprobe.estimator.serving.model.spec import Model
+from gpuprobe.estimator.serving.server.reading import Reading
+from gpuprobe.estimator.serving.server.setup import CACHE, COMMUNICATION, CONTEXT, LIBRARIES, WEIGHTS, Setup
+from gpuprobe.estimator.serving.server.split import split_problems
+from gpuprobe.footprint import Footprint, Layer, Refusal, Serving
+from gpuprobe.snapshot import Device
+
+_OUTSIDE_TORCH = (CONTEXT, LIBRARIES, COMMUNICATION)
+
+
+def footprint_on(
+    reading: Reading, setup: Setup, release: tuple[str, str | None], layers: bool, device: Device
+) -> Footprint:
+    """`release` is the server's, with where it was found."""
+    dialect, job, model = reading.dialect, reading.job, setup.model
+    result = dialect.allot(setup, device)
+    parts = {part: size for part, size in result.parts.items() if size}
+    version, found = release
+    assumptions = [f"{dialect.title} {version}, {found}"] if found else []
+    assumptions += [*model.assumptions, *result.assumptions]
+    if device.total_bytes is None:
+        assumptions.append(f"the cache is the least that will do; on a card, {dialect.title} takes what is left for it")
+    unmodelled = [*setup.flags.unmodelled, *dialect.unmodelled_variables(setup.environ)]
+    unmodelled += [*model.unmodelled, *result.unmodelled, *(f"offload {what}" for what in job.offload)]
+    # The cache takes up an error in what shares the server's budget with it, until it has nothing to spare.
+    cache_is_tight = result.spare_bytes is None or result.spare_bytes < result.cache_error
+    return Footprint(
+        method="serving",
+        framework=dialect.library,
+        versions={dialect.library: version},
+        batch_size=result.requests,
+        seq_len=result.context,
+        parameters=model.parameters,
+        trainable_parameters=0,
+        breakdown={part: size for part, size in parts.items() if part not in _OUTSIDE_TORCH},
+        outside_pool={part: size for part, size in parts.items() if part in _OUTSIDE_TORCH},
+        allowance_error_bytes=max(result.total_error, result.cache_error * cache_is_tight),
+        assumptions=tuple(assumptions),
+        unmodelled=tuple(unmodelled),
+        only_adds=frozenset(flag for flag, adds in setup.flags.unmodelled.items() if adds),
+        warnings=result.warnings,
+        layers=tuple(_layer_table(model)) if layers else (),
+        host_bytes=setup.offload_bytes * (job.gpus or 1) or None,
+        serving=Serving(
+            engine=dialect.library,
+            weights_bytes=parts.get(WEIGHTS, 0),
+            kv_cache_bytes=result.cache_bytes,
+            working_bytes=sum(size for part, size in parts.items() if part not in (WEIGHTS, CACHE)),
+            kv_cache_tokens=result.cache_tokens,
+            max_concurrency=None if result.concurrency is None else round(result.concurrency, 2),
+            max_context=result.max_context,
+        ),
+        refusals=tuple(_gpu_refusals(reading, setup))[:1] or result.refusals,
+        on_device=partial(footprint_on, reading, setup, release, layers),
+    )
+
+
+def _gpu_refusals(reading: Reading, setup: Setup) -> Iterator[Refusal]:
+    for problem in split_problems(setup.model.decoder, setup.split):
+        yield Refusal("gpu_count", f"{reading.dialect.title} will not start: {problem}")
+    visible = reading.invocation.visible_gpus if reading.invocation else None
+    if visible is not None and visible < (reading.job.gpus or 1):
+        yield Refusal("gpu_count", f"the command uses {reading.job.gpus or 1} GPUs, and lets the server see {visible}")
+
+
+def _layer_table(model: Model) -> Iterator[Layer]:
+    """Each layer of the whole model. Its shape and output are what it caches for a token, in 16 bits."""
+    for index in range(model.decoder.layers):
+        caches = [cache for cache in model.decoder.caches if cache.layer == index]
+        elements = sum(cache.token_elements for cache in caches)
+        yield Layer(
+            name=f"layers.{index}",
+            type=" and ".join(cache.kind for cache in caches) or "no cache",
+            shape=(elements,),
+            parameters=sum(weight.elements for weight in model.decoder.weights if weight.layer == index),
+            weight_bytes=sum(weight.size(2) for weight in model.weights if weight.layer == index),
+            output_bytes=2 * elements,
+        )

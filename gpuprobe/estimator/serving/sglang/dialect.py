@@ -1,0 +1,78 @@
+"""How SGLang reads its flags."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
+
+from gpuprobe.estimator.serving.model.spec import Model
+from gpuprobe.estimator.serving.server.additions import without_towers
+from gpuprobe.estimator.serving.server.dialect import Dialect, Draft, Names
+from gpuprobe.estimator.serving.server.flags import Flags
+from gpuprobe.estimator.serving.server.setup import Allotment, Setup
+from gpuprobe.estimator.serving.server.split import Split, even_split
+from gpuprobe.estimator.serving.sglang.budget import allot
+from gpuprobe.estimator.serving.sglang.syntax import SYNTAX
+from gpuprobe.snapshot import Device
+from gpuprobe.versions import Version
+
+_DEFAULT_DRAFT_TOKENS = 4
+
+
+class Sglang(Dialect):
+    title, library, current, syntax = "SGLang", "sglang", "1.0.1", SYNTAX
+    names = Names(
+        seq_len="context-length",
+        batch_size="max-running-requests",
+        memory_fraction="mem-fraction-static",
+        tensor_parallel="tp-size",
+        pipeline_parallel="pp-size",
+        kv_cache_dtype="kv-cache-dtype",
+        data_parallel="dp-size",
+        model="model-path",
+        overrides="json-model-override-args",
+        adapter_slots="max-loras-per-batch",
+        partition_variable="SGLANG_PP_LAYER_PARTITION",
+    )
+    default_adapter_slots = 8
+    small_cache = "fp8_e5m2"
+
+    def split(self, flags: Flags) -> tuple[Split, int]:
+        """With data-parallel attention, the replicas divide the tensor-parallel GPUs among them."""
+        tensor, stages, replicas = self.parallel_sizes(flags)
+        sharing = replicas if flags.switch("enable-dp-attention") else 1
+        if tensor % sharing:
+            raise flags.error("dp-size", f"must divide --tp-size {tensor} under --enable-dp-attention")
+        attention = tensor // sharing
+        split = replace(
+            even_split(tensor, stages),
+            attention=attention,
+            embedding=tensor if sharing == 1 else 1,
+            head=attention if flags.switch("enable-dp-lm-head") else tensor,
+            mlp=flags.count("moe-dense-tp-size") or tensor,
+            tower=1 if flags.switch("mm-enable-dp-encoder") else attention,
+            whole_experts=flags.switch("enable-ep-moe") or (flags.count("ep-size") or 1) > 1,
+        )
+        return split, tensor * stages * replicas // sharing
+
+    def draft(self, flags: Flags) -> Draft | None:
+        if (algorithm := flags.text("speculative-algorithm")) is None:
+            return None
+        tokens = flags.count("speculative-num-draft-tokens") or _DEFAULT_DRAFT_TOKENS
+        return Draft(tokens, algorithm.upper() != "NGRAM" and (flags.text("speculative-draft-model-path") or True))
+
+    def adjust(self, model: Model, flags: Flags, release: Version) -> Model:
+        return without_towers(model) if flags.switch("language-only") else model
+
+    def allot(self, setup: Setup, device: Device) -> Allotment:
+        return allot(setup, device)
+
+    def unmodelled_variables(self, environ: Mapping[str, str]) -> Iterator[str]:
+        name = "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING"
+        if environ.get(name, "").lower() in ("1", "true"):
+            yield name
+
+    def savings(self, setup: Setup) -> Iterator[tuple[dict[str, object], str]]:
+        if not setup.flags.switch("disable-cuda-graph"):
+            yield {"disable-cuda-graph": True}, "capture no CUDA graphs, which slows decoding"
