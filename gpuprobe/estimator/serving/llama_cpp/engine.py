@@ -158,6 +158,8 @@ def _settings(job: Job, invocation: Invocation | None, options: Options) -> Sett
         lists = (invocation.command.environ.get(name) for name in _VISIBLE_DEVICES)
         gpus = next((len(listed.split(",")) for listed in lists if listed), invocation.command.gpus)
     server = invocation is None or invocation.program[0] == "llama-server"
+    if invocation and invocation.container and invocation.container.entry_point is None:
+        server = not (invocation.container.tag or "").startswith("light")  # That image starts llama-cli.
     return read_settings(options, _build(job, invocation) or Build(), server=server, gpus=gpus)
 
 

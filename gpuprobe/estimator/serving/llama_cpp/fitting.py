@@ -79,8 +79,7 @@ class _Fitter:
 
     def with_layers_that_fit(self, settings: Settings) -> Settings:
         blocks = len(self._model.heads)
-        bare = replace(settings, overrides=experts_on_host(range(blocks)) if self._model.has_experts else ())
-        filled = self._filled(bare)
+        filled = self._filled(settings)
         if not self._model.has_experts or filled.gpu_layers != blocks + 1:
             return filled
         if settings.gpus > 1:
@@ -96,14 +95,19 @@ class _Fitter:
 
     def _filled(self, settings: Settings) -> Settings:
         """Gives each GPU, from the last, as many of the remaining layers as it holds."""
-        counts = [0] * settings.gpus
+        counts, blocks = [0] * settings.gpus, len(self._model.heads)
+
+        def offloading(counts: list[int]) -> Settings:
+            # The engine leaves all experts in host RAM but those of the first layer that it offloads.
+            on_host = range(blocks + 2 - sum(counts), blocks) if self._model.has_experts else ()
+            return _with_counts(replace(settings, overrides=experts_on_host(on_host)), counts)
 
         def holds(gpu: int, count: int) -> bool:
-            return self.fits(_with_counts(settings, [*counts[:gpu], count, *counts[gpu + 1 :]]), gpu)
+            return self.fits(offloading([*counts[:gpu], count, *counts[gpu + 1 :]]), gpu)
 
         for gpu in reversed(range(settings.gpus)):
             counts[gpu] = largest(partial(holds, gpu), len(self._model.layers) - sum(counts))
-        return _with_counts(settings, counts)
+        return offloading(counts)
 
     def _experts_spread(self, settings: Settings) -> Settings | None:
         """Gives each GPU, from the first, as many whole layers as it holds, and the last GPU the rest without experts.
