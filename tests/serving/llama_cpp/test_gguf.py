@@ -71,6 +71,14 @@ def test_a_vocabulary_is_passed_over_whatever_its_tokens(seed):
     assert header.metadata == {"tokens": LongArray(count), "merges": LongArray(count), "last": 7}
 
 
+@pytest.mark.parametrize("odd", [[b"x" * 300] * 7, [b"a\0b"] * 7, [b"a" + bytes(7) + b"b"]])
+def test_tokens_that_mislead_the_count_are_walked(odd):
+    tokens = [b"word"] * 50 + odd + [b"word"] * 3000
+    array = struct.pack("<IIQ", 9, 8, len(tokens)) + b"".join(map(text, tokens))
+    data = start(keys=2) + text(b"tokens") + array + text(b"last") + struct.pack("<II", 4, 7)
+    assert read(data).metadata == {"tokens": LongArray(len(tokens)), "last": 7}
+
+
 ABSURD = {
     "not a GGUF file": b"version https://git-lfs.github.com/spec/v1\n",
     "does not start with GGUF": b"",

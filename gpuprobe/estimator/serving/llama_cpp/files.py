@@ -1,31 +1,20 @@
-"""Finds a model's GGUF files, on disk, in llama.cpp's cache or on the hub, and reads their headers.
-
-Headers are remembered, since advice sizes one model many times.
-"""
+"""The headers of a model's GGUF files. They are remembered, since advice sizes one model many times."""
 
 from __future__ import annotations
 
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache, partial
+from collections.abc import Callable
+from functools import lru_cache
 
 from msgspec.structs import replace
 
 from gpuprobe.errors import InputError
-from gpuprobe.estimator.hub.cache import Repository
-from gpuprobe.estimator.hub.files import HubFiles, ModelFiles
 from gpuprobe.estimator.serving.llama_cpp.gguf import Header, read_header
-from gpuprobe.units import KIB, MIB
 
-_PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf", re.ASCII | re.DOTALL)
+PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf", re.ASCII | re.DOTALL)
 _REPOSITORY = re.compile(r"(?:hf\.co/)?(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w.-]{1,60}))?", re.ASCII)
-# What -hf takes when it is given no tag (common/download.cpp: find_best_model).
-_DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
-# A first file's header holds the vocabulary, and takes two or three requests of this size. A later file's takes one.
-_FIRST_REQUEST, _LATER_REQUEST = 4 * MIB, 256 * KIB
-_HUB_VARIABLES = ("HF_", "HUGGING", "GPUPROBE_HUB", "XDG_CACHE_HOME", "LLAMA_CACHE", "MODEL_ENDPOINT", "TRANSFORMERS_")
 
 
 def local_header(path: str) -> Header:
@@ -38,20 +27,18 @@ def is_repository(name: str) -> bool:
     return bool(_REPOSITORY.fullmatch(name)) and ".." not in name
 
 
-def hub_headers(
-    name: str, file: str | None, environ: Mapping[str, str], *, projector: bool
-) -> tuple[Header, Header | None]:
-    """The headers of what `-hf OWNER/NAME[:TAG]` loads: the model, and its projector if wanted and there is one."""
-    if not is_repository(name):
-        raise InputError(f"{name[:100]!r} is not OWNER/NAME or OWNER/NAME:QUANTIZATION", key="-hf")
-    variables = {key: value for key, value in environ.items() if key.startswith(_HUB_VARIABLES)}
-    return _hub_headers(name, file, frozenset(variables.items()), projector)
-
-
 @lru_cache(maxsize=16)
 def _local_header(path: str, modified: int, size: int) -> Header:
-    folder, name = os.path.split(path)
-    return _whole_header(ModelFiles(folder), name, lambda part: _status(os.path.join(folder, part)).st_size)
+    return whole_header(path, _one_file)
+
+
+def _one_file(path: str) -> Header:
+    size = _status(path).st_size
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return read_header(lambda start, length: os.pread(file.fileno(), length, start), size, path)
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}", file=path) from None
 
 
 def _status(path: str) -> os.stat_result:
@@ -64,90 +51,23 @@ def _status(path: str) -> os.stat_result:
     return status
 
 
-def _whole_header(files: ModelFiles, name: str, size_of: Callable[[str], int]) -> Header:
-    def read(part: str, request: int) -> Header:
-        chunk = MIB if files.local(part) else request
-        return read_header(partial(files.read, part), size_of(part), os.path.join(files.label, part), chunk=chunk)
-
-    first = read(name, _FIRST_REQUEST)
+def whole_header(name: str, read: Callable[[str], Header]) -> Header:
+    """The header of the file `name`, with the tensors of its other parts. `read` gives one file's header."""
+    first = read(name)
     count = first.metadata.get("split.count", 1)
     if count in (0, 1):
         return first
-    names = _parts(name)
+    names = part_names(name)
     if len(names) != count:
         raise InputError("is part of a split model, but is not named NAME-00001-of-0000N.gguf", file=first.file)
     if name != names[0]:
-        raise InputError(f"is not the first part of its model; give {names[0]}", file=first.file)
-    tensors = (*first.tensors, *(tensor for part in names[1:] for tensor in read(part, _LATER_REQUEST).tensors))
+        raise InputError(f"is not the first part of its model; give {os.path.basename(names[0])}", file=first.file)
+    tensors = (*first.tensors, *(tensor for part in names[1:] for tensor in read(part).tensors))
     if first.metadata.get("split.tensors.count", len(tensors)) != len(tensors):
         raise InputError("does not belong with its other parts: their tensors do not add up", file=first.file)
     return replace(first, tensors=tensors)
 
 
-@lru_cache(maxsize=4)
-def _hub_headers(
-    name: str, file: str | None, variables: frozenset[tuple[str, str]], projector: bool
-) -> tuple[Header, Header | None]:
-    repository, _, tag = name.removeprefix("hf.co/").partition(":")
-    files, sizes, file = _choose_files(repository, tag, file, dict(variables))
-
-    def size_of(part: str) -> int:
-        if part not in sizes:
-            raise InputError(f"has no file {part}", file=repository)
-        return sizes[part]
-
-    beside = _best_projector(sizes, file) if projector else None
-    return _whole_header(files, file, size_of), _whole_header(files, beside, size_of) if beside else None
-
-
-def _choose_files(
-    repository: str, tag: str, file: str | None, environ: dict[str, str]
-) -> tuple[ModelFiles, dict[str, int], str]:
-    """Where to read, the sizes of the repository's files there, and the model's first file."""
-    for own, shared in (("LLAMA_CACHE", "HF_HUB_CACHE"), ("MODEL_ENDPOINT", "HF_ENDPOINT")):
-        if environ.get(own):
-            environ[shared] = environ[own]
-    hub = HubFiles(Repository(repository), environ)
-    # Older builds keep every repository's files in one folder, as OWNER_NAME_FILE.
-    cache = os.path.join(environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "llama.cpp")
-    flat, prefix = ModelFiles(environ.get("LLAMA_CACHE") or cache), repository.replace("/", "_") + "_"
-    flat_sizes = {name: size for name, size in flat.local_sizes().items() if name.startswith(prefix)}
-    flat_file = file and prefix + file.replace("/", "_")
-    for files, sizes, wanted in ((hub, hub.local_sizes(), file), (flat, flat_sizes, flat_file)):
-        # Another quantization in the cache is not what the engine would fetch, unless it is offline.
-        found = wanted or _best_model(sizes, [tag or _DEFAULT_TAGS[0]])
-        found = found or (None if tag or not hub.client.offline else _best_model(sizes, [*_DEFAULT_TAGS, ""]))
-        if found and all(part in sizes for part in _parts(found)):
-            return files, sizes, found
-    sizes = hub.sizes()
-    if found := file or _best_model(sizes, [tag] if tag else [*_DEFAULT_TAGS, ""]):
-        return hub, sizes, found
-    others = ", ".join(name for name in sizes if _is_first_model_file(name))[:400]
-    raise InputError(f"has no GGUF file for {tag}; it has {others}" if others else "has no GGUF file", file=repository)
-
-
-def _parts(first: str) -> list[str]:
-    found = _PART.fullmatch(first)
+def part_names(first: str) -> list[str]:
+    found = PART.fullmatch(first)
     return [f"{found[1]}-{index:05}-of-{found[3]}.gguf" for index in range(1, int(found[3]) + 1)] if found else [first]
-
-
-def _is_first_model_file(name: str) -> bool:
-    other_kind = re.search("mmproj|imatrix", os.path.basename(name))
-    return name.endswith(".gguf") and not other_kind and _parts(name)[:1] == [name]
-
-
-def _best_model(names: Iterable[str], tags: Iterable[str]) -> str | None:
-    models = list(filter(_is_first_model_file, names))
-    return next((name for tag in tags for name in models if re.search(f"{re.escape(tag)}[.-]", name, re.I)), None)
-
-
-def _best_projector(names: Iterable[str], model: str) -> str | None:
-    """The nearest above the model's folder, and of those the closest in bits (common/download.cpp)."""
-
-    def bits(name: str) -> int:
-        stem = found[1] if (found := _PART.fullmatch(name)) else name.removesuffix(".gguf")
-        return int(found[1]) if (found := re.search(r"[-.][A-Za-z_]*(\d{1,3})\w*$", stem)) else 0
-
-    projectors = [name for name in names if "mmproj" in name and name.endswith(".gguf")]
-    near = [name for name in projectors if model.startswith(name[: name.rfind("/") + 1])]
-    return min(near, key=lambda name: (-name.count("/"), abs(bits(name) - bits(model))), default=None)

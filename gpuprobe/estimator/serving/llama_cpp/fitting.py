@@ -47,8 +47,8 @@ def fit(model: Model, settings: Settings, free: int | None, beside: Callable[[Se
     return fitter.with_layers_that_fit(chosen)
 
 
-def experts_on_host(layers: Sequence[int]) -> tuple[Override, ...]:
-    return (Override(rf"blk\.({'|'.join(map(str, layers))}){EXPERTS}"),) if layers else ()
+def experts_on_host(blocks: range) -> tuple[Override, ...]:
+    return (Override(EXPERTS, blocks=blocks),) if blocks else ()
 
 
 class _Fitter:
@@ -86,7 +86,7 @@ class _Fitter:
             return self._experts_spread(settings) or filled
 
         def keeping(whole_layers: int, part: str | None = None) -> Settings:
-            first = (Override(rf"blk\.{whole_layers}{part}"),) if part else ()
+            first = (Override(part, blocks=range(whole_layers, whole_layers + 1)),) if part else ()
             return replace(filled, overrides=(*first, *experts_on_host(range(whole_layers + bool(part), blocks))))
 
         whole_layers = largest(lambda count: self.fits(keeping(count)), blocks)
@@ -99,7 +99,7 @@ class _Fitter:
 
         def offloading(counts: list[int]) -> Settings:
             # The engine leaves all experts in host RAM but those of the first layer that it offloads.
-            on_host = range(blocks + 2 - sum(counts), blocks) if self._model.has_experts else ()
+            on_host = range(blocks + 2 - sum(counts), blocks) if self._model.has_experts else range(0)
             return _with_counts(replace(settings, overrides=experts_on_host(on_host)), counts)
 
         def holds(gpu: int, count: int) -> bool:

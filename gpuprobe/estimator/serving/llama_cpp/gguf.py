@@ -30,6 +30,8 @@ _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _HIGH_BYTES = bytes(7)
 _BLOCK = 8 * KIB
+# Passes up to a number of strings in the block at an offset. Gives where the next one starts, and how many it passed.
+_PassStrings = Callable[[bytes, int, int], tuple[int, int]]
 
 
 class Tensor(Struct, frozen=True):
@@ -56,7 +58,14 @@ class Header(Struct, frozen=True, eq=False):
 
 def read_header(read: Callable[[int, int], bytes], size: int, file: str, *, chunk: int = MIB) -> Header:
     """The header of a file of `size` bytes. `read(start, length)` is asked for about `chunk` bytes at a time."""
-    reader = _Reader(read, size, file, chunk)
+    try:
+        return _header(_Reader(read, size, file, chunk, _count_strings), size, file)
+    except InputError:
+        # Counting can be misled, and what follows then reads as damage. Only a walk tells the two apart.
+        return _header(_Reader(read, size, file, chunk, _walk_strings), size, file)
+
+
+def _header(reader: _Reader, size: int, file: str) -> Header:
     if reader.take(min(4, size)) != b"GGUF":
         raise reader.error("is not a GGUF file: it does not start with GGUF")
     (version,) = reader.unpack("I")
@@ -83,7 +92,10 @@ def read_header(read: Callable[[int, int], bytes], size: int, file: str, *, chun
 class _Reader:
     """Reads forwards through a window of the file, so that memory does not grow with the header."""
 
-    def __init__(self, read: Callable[[int, int], bytes], size: int, file: str, chunk: int) -> None:
+    def __init__(
+        self, read: Callable[[int, int], bytes], size: int, file: str, chunk: int, pass_strings: _PassStrings
+    ) -> None:
+        self._pass_strings = pass_strings
         self._read, self._size, self._file, self._chunk = read, size, file, chunk
         self._window = b""
         self._window_start = 0
@@ -171,25 +183,27 @@ class _Reader:
             # Taking one string moves the window on when it must.
             self.skip(_LENGTH.unpack(self.take(8))[0])
             start = self.position - self._window_start
-            end, passed = _pass_strings(self._window, start, left - 1)
+            end, passed = self._pass_strings(self._window, start, left - 1)
             self.skip(end - start)
             left -= 1 + passed
 
 
-def _pass_strings(data: bytes, start: int, most: int) -> tuple[int, int]:
-    """Passes up to `most` strings in the block at `start`. Gives where the next one starts, and how many it passed.
+def _count_strings(data: bytes, start: int, most: int) -> tuple[int, int]:
+    """A short string's length is one byte and seven zeros, so a block's zeros count its strings.
 
-    A loop over a vocabulary would take longer than all the rest of a preflight. A short string's length is one byte
-    and seven zeros, so where a block has no other zeros, counting those runs counts its strings. Only a token with a
-    run of exactly seven NULs could pass for two, and tokenizers store NUL as `<0x00>` or `Ā`.
+    A walk over a vocabulary would take longer than the rest of a preflight. Long strings and NULs leave a remainder,
+    which sends their block to the walk, unless they happen to come in sevens.
     """
-    stop = min(start + _BLOCK, len(data) - 8)
     end = data.rfind(_HIGH_BYTES, start, start + _BLOCK) - 1
     if end > start and data[end]:
-        count = data.count(_HIGH_BYTES, start, end)
-        if count <= most and data.count(0, start, end) == len(_HIGH_BYTES) * count:
+        count, remainder = divmod(data.count(0, start, end), len(_HIGH_BYTES))
+        if count <= most and not remainder:
             return end, count
-    count = 0
+    return _walk_strings(data, start, most)
+
+
+def _walk_strings(data: bytes, start: int, most: int) -> tuple[int, int]:
+    count, stop = 0, min(start + _BLOCK, len(data) - 8)
     while count < most and start <= stop:
         start += 8 + _LENGTH.unpack_from(data, start)[0]
         count += 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import accumulate
 
@@ -14,6 +15,9 @@ from gpuprobe.estimator.serving.llama_cpp.model import Model
 from gpuprobe.estimator.serving.llama_cpp.settings import CELL_MULTIPLE, HOST, Override, Settings
 from gpuprobe.estimator.serving.llama_cpp.tensor_types import F32
 from gpuprobe.units import round_up
+
+# Overrides without their blocks, so that searches which only move those share the work: (pattern, device).
+_Rules = tuple[tuple[str, int], ...]
 
 
 class Placement(Struct, frozen=True):
@@ -27,20 +31,22 @@ class Placement(Struct, frozen=True):
 
 def place(model: Model, settings: Settings) -> Placement:
     devices = _layer_devices(len(model.layers), settings)
-    *layers, inputs = _by_override(model, settings.overrides)
     weights = [0] * (settings.gpus + 1)
-    largest_on_host = [0] * len(layers)
-    for forced, sizes in inputs.items():
-        weights[HOST if forced is None else forced] += sum(sizes)
-    for index, layer in enumerate(layers):
-        for forced, sizes in layer.items():
-            device = devices[index] if forced is None else forced
-            weights[device] += sum(sizes)
+    largest_on_host = [0] * len(devices)
+    everywhere = _rules(each for each in settings.overrides if each.blocks is None)
+    for tensor in model.inputs:
+        forced = _forced_device(tensor.name, everywhere)
+        weights[HOST if forced is None else forced] += tensor.size
+    for layer, own_device in enumerate(devices):
+        overrides = (each for each in settings.overrides if each.blocks is None or layer in each.blocks)
+        for forced, size, largest in _groups(model, layer, _rules(overrides)):
+            device = own_device if forced is None else forced
+            weights[device] += size
             if device == HOST:
-                largest_on_host[index] = max(largest_on_host[index], *sizes)
+                largest_on_host[layer] = max(largest_on_host[layer], largest)
     if model.tied:
         # The embedding serves as the output too, and is held twice only when the two are on different devices.
-        forced = _forced_device(model.tied.name, settings.overrides)
+        forced = _forced_device(model.tied.name, everywhere)
         if forced is not None or devices[-1] == HOST:
             weights[HOST if forced is None else forced] -= model.tied.size
     return Placement(devices, weights, largest_on_host)
@@ -85,16 +91,21 @@ def _layer_devices(count: int, settings: Settings) -> list[int]:
     return [HOST] * first + on_gpus + [HOST] * (count - first - offloaded)
 
 
-def _forced_device(name: str, overrides: tuple[Override, ...]) -> int | None:
-    return next((each.device for each in overrides if re.search(each.pattern, name)), None)
+def _rules(overrides: Iterable[Override]) -> _Rules:
+    return tuple([(each.pattern, each.device) for each in overrides])
 
 
-@lru_cache(maxsize=64)
-def _by_override(model: Model, overrides: tuple[Override, ...]) -> list[dict[int | None, list[int]]]:
-    """For each layer, and last for the inputs: the device that an override forces, or None -> its tensors' sizes."""
-    layers: list[dict[int | None, list[int]]] = []
-    for tensors in (*model.layers, model.inputs):
-        layers.append({})
-        for tensor in tensors:
-            layers[-1].setdefault(_forced_device(tensor.name, overrides), []).append(tensor.size)
-    return layers
+def _forced_device(name: str, rules: _Rules) -> int | None:
+    for pattern, device in rules:
+        if re.search(pattern, name):
+            return device
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _groups(model: Model, layer: int, rules: _Rules) -> list[tuple[int | None, int, int]]:
+    """A layer's tensors by the device that the rules force, or None: that device, their bytes, and the largest's."""
+    sizes: dict[int | None, list[int]] = {}
+    for tensor in model.layers[layer]:
+        sizes.setdefault(_forced_device(tensor.name, rules), []).append(tensor.size)
+    return [(device, sum(each), max(each)) for device, each in sizes.items()]

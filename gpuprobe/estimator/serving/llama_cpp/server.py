@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpuprobe.errors import CannotTellError, InputError
 from gpuprobe.estimator.serving.llama_cpp import flags
 from gpuprobe.estimator.serving.llama_cpp.builds import OLDEST_BUILD
-from gpuprobe.estimator.serving.llama_cpp.files import hub_headers, local_header
+from gpuprobe.estimator.serving.llama_cpp.files import local_header
 from gpuprobe.estimator.serving.llama_cpp.gguf import Header
 from gpuprobe.estimator.serving.llama_cpp.model import Model, load_model
 from gpuprobe.estimator.serving.llama_cpp.options import Options
@@ -52,7 +52,7 @@ def load_server(options: Options, settings: Settings, environ: Mapping[str, str]
 
     draft = None
     if repository := options.text("-hfd"):
-        draft = hub_headers(repository, None, environ, projector=False)[0]
+        draft = _hub_headers(repository, None, environ, projector=False)[0]
     elif file := options.text("-md"):
         draft = local_header(path(file))
     image_tokens = max(0, options.number("--image-max-tokens", -1) or 0)
@@ -77,13 +77,22 @@ def _main_headers(
     projector = local_header(path(given)) if given and wanted else None
     others = options.every(*(flag.spellings[0] for flag in flags.OTHER_SOURCES))
     if repository := options.text("-hf"):
-        header, beside = hub_headers(repository, options.text("-hff"), environ, projector=wanted and not given)
+        header, beside = _hub_headers(repository, options.text("-hff"), environ, projector=wanted and not given)
         return header, projector or beside
     if file := options.text("-m"):
         return local_header(path(file)), projector
     if others:
         raise CannotTellError(f"the model of {others[0].written} cannot be read before launch; give it with -m or -hf")
     raise CannotTellError("the command names no model, so the server would load them on request; add -m or -hf")
+
+
+def _hub_headers(
+    name: str, file: str | None, environ: Mapping[str, str], *, projector: bool
+) -> tuple[Header, Header | None]:
+    # Imported here, since a model on disk needs none of the hub's code.
+    from gpuprobe.estimator.serving.llama_cpp.repositories import hub_headers
+
+    return hub_headers(name, file, environ, projector=projector)
 
 
 @lru_cache(maxsize=8)

@@ -10,7 +10,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuprobe.estimator.serving.llama_cpp.builds import Build
-from gpuprobe.estimator.serving.llama_cpp.gguf import MOST_LAYERS
 from gpuprobe.estimator.serving.llama_cpp.options import Option, Options
 from gpuprobe.estimator.serving.llama_cpp.tensor_types import CACHE_TYPES, F16, TensorType
 from gpuprobe.units import MIB, round_up
@@ -34,6 +33,8 @@ class Override(Struct, frozen=True):
 
     pattern: str
     device: int = HOST
+    # The blocks that it applies to. None is every tensor.
+    blocks: range | None = None
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -173,9 +174,8 @@ def _overrides(options: list[Option], devices: list[int | None]) -> Iterator[Ove
             yield Override(EXPERTS)
         elif option.name in ("-ot", "-otd"):
             yield from (_override(option, entry, devices) for entry in option.value.split(",") if entry)
-        elif count := min(option.number(), MOST_LAYERS):
-            layers = "|".join(map(str, range(count)))
-            yield Override(rf"blk\.({layers}){_DENSE_MLP if option.name == '--n-cpu-ffn' else EXPERTS}")
+        elif count := option.number():
+            yield Override(_DENSE_MLP if option.name == "--n-cpu-ffn" else EXPERTS, blocks=range(count))
 
 
 def _override(option: Option, entry: str, devices: list[int | None]) -> Override:
