@@ -66,17 +66,25 @@ def test_a_vocabulary_is_passed_over_whatever_its_tokens(seed):
         generator.choice(odd) if generator.random() < rarity else b"w" * generator.randint(1, 20) for _ in range(count)
     ]
     array = struct.pack("<IIQ", 9, 8, count) + b"".join(map(text, tokens))
-    data = start(keys=3) + text(b"tokens") + array + text(b"merges") + array + text(b"last") + struct.pack("<II", 4, 7)
+    data = (
+        start(keys=3)
+        + text(b"t.tokens")
+        + array
+        + text(b"t.merges")
+        + array
+        + text(b"t.last")
+        + struct.pack("<II", 4, 7)
+    )
     header = read(data, chunk=generator.choice([64, 5000, MIB]))
-    assert header.metadata == {"tokens": LongArray(count), "merges": LongArray(count), "last": 7}
+    assert header.metadata == {"t.tokens": LongArray(count), "t.merges": LongArray(count), "t.last": 7}
 
 
 @pytest.mark.parametrize("odd", [[b"x" * 300] * 7, [b"a\0b"] * 7, [b"a" + bytes(7) + b"b"]])
 def test_tokens_that_mislead_the_count_are_walked(odd):
     tokens = [b"word"] * 50 + odd + [b"word"] * 3000
     array = struct.pack("<IIQ", 9, 8, len(tokens)) + b"".join(map(text, tokens))
-    data = start(keys=2) + text(b"tokens") + array + text(b"last") + struct.pack("<II", 4, 7)
-    assert read(data).metadata == {"tokens": LongArray(len(tokens)), "last": 7}
+    data = start(keys=2) + text(b"t.tokens") + array + text(b"t.last") + struct.pack("<II", 4, 7)
+    assert read(data).metadata == {"t.tokens": LongArray(len(tokens)), "t.last": 7}
 
 
 ABSURD = {
@@ -171,7 +179,7 @@ def test_the_parts_of_a_split_model_must_all_be_there(tmp_path):
     first = write(tmp_path / "m-00001-of-00002.gguf", metadata | {"split.count": 2}, tensors)
     with pytest.raises(InputError, match=r"m-00002-of-00002\.gguf: cannot be read"):
         local_header(str(first))
-    second = write(tmp_path / "m-00002-of-00002.gguf", {"split.count": 2}, {"last": ((8,), F32)})
+    second = write(tmp_path / "m-00002-of-00002.gguf", {"split.count": 2}, {"t.last": ((8,), F32)})
     assert len(local_header(str(first)).tensors) == len(tensors) + 1
     with pytest.raises(InputError, match=r"not the first part of its model; give m-00001-of-00002\.gguf"):
         local_header(str(second))

@@ -8,7 +8,7 @@ an MLP, or the logits. Gaps that the allocator leaves are not modelled, and are 
 from __future__ import annotations
 
 from gpuprobe.estimator.serving.llama_cpp.model import Model
-from gpuprobe.estimator.serving.llama_cpp.placement import Placement, cache_cells
+from gpuprobe.estimator.serving.llama_cpp.placement import Placement, cells_by_window
 from gpuprobe.estimator.serving.llama_cpp.settings import HOST, Settings
 from gpuprobe.estimator.serving.llama_cpp.tensor_types import F16, F32
 
@@ -33,14 +33,15 @@ def compute_bytes(model: Model, settings: Settings, placement: Placement) -> lis
     peaks = [0] * (settings.gpus + 1)
     # The first GPU runs the steps whose weights are in host RAM, copying in one tensor at a time.
     stand_in = 0 if settings.copies_weights else HOST
-    for layer, device in enumerate(placement.layers[:-1]):
-        copied = placement.largest_on_host[layer]
+    held = _HIDDEN_STATES * hidden + kept_mask
+    casting = mask if settings.flash_attention else 0
+    # Most layers are alike, so each kind is taken once.
+    for device, copied, attending, mlp_values in set(
+        zip(placement.layers, placement.largest_on_host, attention, model.mlp_values, strict=False)
+    ):
         runs_on = stand_in if device == HOST else device
-        held = _HIDDEN_STATES * hidden + kept_mask
-        mlp = F32.size(tokens * model.mlp_values[layer])
-        peaks[runs_on] = max(peaks[runs_on], held + max(attention[layer], mlp))
-        if settings.flash_attention:
-            peaks[runs_on] = max(peaks[runs_on], held + mask)
+        mlp = F32.size(tokens * mlp_values)
+        peaks[runs_on] = max(peaks[runs_on], held + max(attending, mlp, casting))
         if copied:
             peaks[stand_in] = max(peaks[stand_in], held + mlp + (copied if settings.copies_weights else 0))
 
@@ -66,8 +67,9 @@ def conversion_bytes(model: Model, settings: Settings) -> int:
     keys, values = settings.key_type != F16, settings.value_type != F16
     if not (settings.flash_attention and (keys or values)):
         return 0
+    cells = cells_by_window(model, settings)
     elements = (
-        cache_cells(cache, model, settings) * cache.heads * (keys * cache.key_size + values * cache.value_size)
+        cells[cache.window] * cache.heads * (keys * cache.key_size + values * cache.value_size)
         for cache in model.caches
     )
     return F16.size(max(elements, default=0)) * settings.streams
@@ -76,20 +78,21 @@ def conversion_bytes(model: Model, settings: Settings) -> int:
 def _attention_bytes(model: Model, settings: Settings, tokens: int) -> tuple[list[int], int]:
     """What each layer's attention holds, and the cells that the masks cover: one mask for each size of cache."""
     sizes = [0] * len(model.heads)
-    masks = set()
-    for cache in model.caches:
+    masks, by_window = set(), cells_by_window(model, settings)
+    for cache, layers in model.caches.items():
+        cells, a_head, whole = by_window[cache.window], 0, 0
         if cache.kind == "recurrent":
             # The state is read, and its next value is written beside it.
-            sizes[cache.layer] += 2 * F32.size(cache.conv_elements + cache.state_elements) * settings.slots
-            continue
-        cells, heads = cache_cells(cache, model, settings), model.heads[cache.layer]
-        masks.add((cache.kind, cells))
-        queries_and_result = cache.key_size + (cache.value_size or model.latent_rank)
-        scores = 0 if settings.flash_attention else cells
-        sizes[cache.layer] += F32.size(tokens * heads * max(queries_and_result, cache.key_size + scores))
-        if not settings.cache_on_gpu and settings.flash_attention:
-            # The layer's cache is copied to the GPU for the step.
-            sizes[cache.layer] += settings.key_type.size(cells * cache.token_elements) * settings.streams
+            whole = 2 * F32.size(cache.conv_elements + cache.state_elements) * settings.slots
+        else:
+            masks.add((cache.kind, cells))
+            result, scores = cache.value_size or model.latent_rank, 0 if settings.flash_attention else cells
+            a_head = F32.size(tokens * (cache.key_size + max(result, scores)))
+            if not settings.cache_on_gpu and settings.flash_attention:
+                # The layer's cache is copied to the GPU for the step.
+                whole = settings.key_type.size(cells * cache.token_elements) * settings.streams
+        for layer in layers:
+            sizes[layer] += whole + a_head * model.heads[layer]
     if not model.caches and not settings.flash_attention:
         sizes = [F32.size(heads * tokens**2) for heads in model.heads]
     return sizes, sum(cells for _, cells in masks) if model.caches else tokens

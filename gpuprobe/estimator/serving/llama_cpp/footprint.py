@@ -153,7 +153,10 @@ def _longest_context(server: Server, settings: Settings, device: Device) -> int 
     def fits(steps: int) -> bool:
         return holds(server, replace(settings, context=steps * CELL_MULTIPLE * settings.streams), device)
 
-    return min(trained, largest(fits, math.ceil(trained / CELL_MULTIPLE)) * CELL_MULTIPLE) or None
+    most = math.ceil(trained / CELL_MULTIPLE)
+    if fits(most):
+        return trained
+    return largest(fits, most - 1) * CELL_MULTIPLE if fits(1) else None
 
 
 def _choices(server: Server, settings: Settings) -> Iterator[str]:
@@ -191,7 +194,7 @@ def _warnings(server: Server, settings: Settings, gpu_percent: int) -> Iterator[
 
 def _layers(server: Server) -> Iterator[Layer]:
     model = server.model
-    kinds = {cache.layer: f"{cache.kind} block" for cache in model.caches}
+    kinds = {layer: f"{cache.kind} block" for cache, blocks in model.caches.items() for layer in blocks}
     named = [("input", "embedding", model.inputs)]
     named += [(f"blk.{index}", kinds.get(index, "block"), each) for index, each in enumerate(model.layers[:-1])]
     for name, kind, tensors in (*named, ("output", "head", model.layers[-1])):

@@ -30,8 +30,6 @@ _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _HIGH_BYTES = bytes(7)
 _BLOCK = 8 * KIB
-# Passes up to a number of strings in the block at an offset. Gives where the next one starts, and how many it passed.
-_PassStrings = Callable[[bytes, int, int], tuple[int, int]]
 
 
 class Tensor(Struct, frozen=True):
@@ -59,10 +57,10 @@ class Header(Struct, frozen=True, eq=False):
 def read_header(read: Callable[[int, int], bytes], size: int, file: str, *, chunk: int = MIB) -> Header:
     """The header of a file of `size` bytes. `read(start, length)` is asked for about `chunk` bytes at a time."""
     try:
-        return _header(_Reader(read, size, file, chunk, _count_strings), size, file)
+        return _header(_Reader(read, size, file, chunk, quick=True), size, file)
     except InputError:
         # Counting can be misled, and what follows then reads as damage. Only a walk tells the two apart.
-        return _header(_Reader(read, size, file, chunk, _walk_strings), size, file)
+        return _header(_Reader(read, size, file, chunk, quick=False), size, file)
 
 
 def _header(reader: _Reader, size: int, file: str) -> Header:
@@ -92,10 +90,8 @@ def _header(reader: _Reader, size: int, file: str) -> Header:
 class _Reader:
     """Reads forwards through a window of the file, so that memory does not grow with the header."""
 
-    def __init__(
-        self, read: Callable[[int, int], bytes], size: int, file: str, chunk: int, pass_strings: _PassStrings
-    ) -> None:
-        self._pass_strings = pass_strings
+    def __init__(self, read: Callable[[int, int], bytes], size: int, file: str, chunk: int, *, quick: bool) -> None:
+        self._quick = quick
         self._read, self._size, self._file, self._chunk = read, size, file, chunk
         self._window = b""
         self._window_start = 0
@@ -132,7 +128,11 @@ class _Reader:
         return count
 
     def name(self) -> str:
-        return self.take(self.count("bytes in a name", _LONGEST_TEXT)).decode(errors="replace")
+        name = self.take(self.count("bytes in a name", _LONGEST_TEXT)).decode(errors="replace")
+        if self._quick and "." not in name:
+            # Keys and tensors have dotted names, so this may be a token that a miscount left over.
+            raise self.error("has a name with no dot")
+        return name
 
     def value(self, key: str) -> Any:
         """The next metadata value. Long text, such as a chat template, gives None."""
@@ -183,16 +183,16 @@ class _Reader:
             # Taking one string moves the window on when it must.
             self.skip(_LENGTH.unpack(self.take(8))[0])
             start = self.position - self._window_start
-            end, passed = self._pass_strings(self._window, start, left - 1)
+            end, passed = (_count_strings if self._quick else _walk_strings)(self._window, start, left - 1)
             self.skip(end - start)
             left -= 1 + passed
 
 
 def _count_strings(data: bytes, start: int, most: int) -> tuple[int, int]:
-    """A short string's length is one byte and seven zeros, so a block's zeros count its strings.
+    """Does what `_walk_strings` does, several times quicker, since a vocabulary has hundreds of thousands.
 
-    A walk over a vocabulary would take longer than the rest of a preflight. Long strings and NULs leave a remainder,
-    which sends their block to the walk, unless they happen to come in sevens.
+    A short string's length is one byte and seven zeros, so a block's zeros count its strings. Long strings and NULs
+    leave a remainder, which sends their block to the walk, unless they happen to come in sevens.
     """
     end = data.rfind(_HIGH_BYTES, start, start + _BLOCK) - 1
     if end > start and data[end]:
@@ -203,6 +203,7 @@ def _count_strings(data: bytes, start: int, most: int) -> tuple[int, int]:
 
 
 def _walk_strings(data: bytes, start: int, most: int) -> tuple[int, int]:
+    """Passes up to `most` strings in the block at `start`. Gives where the next one starts, and how many it passed."""
     count, stop = 0, min(start + _BLOCK, len(data) - 8)
     while count < most and start <= stop:
         start += 8 + _LENGTH.unpack_from(data, start)[0]

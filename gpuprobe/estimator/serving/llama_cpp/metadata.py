@@ -49,6 +49,9 @@ class Metadata:
     def _checked(self, key: str, value: Any) -> int:
         if value is None:
             raise self._error(key, "is missing")
+        # Some converters write counts as floats.
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
         if not isinstance(value, int) or not 0 <= value <= _LARGEST:
             raise self._error(key, "is not a whole number of 32 bits")
         return int(value)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuprobe.errors import InputError
 from gpuprobe.estimator.serving.cache import LayerCache
@@ -36,7 +37,8 @@ class Model(Struct, frozen=True, kw_only=True, eq=False):
     layers: tuple[tuple[Tensor, ...], ...]
     # The embedding, where it is among the output's tensors too.
     tied: Tensor | None
-    caches: tuple[LayerCache, ...]
+    # Each distinct cache -> the blocks that have it. Searches size a model many times, and most blocks are alike.
+    caches: dict[LayerCache, list[int]]
     trained_context: int
     width: int
     heads: tuple[int, ...]
@@ -56,7 +58,9 @@ def load_model(header: Header, adapters: Sequence[Header] = ()) -> Model:
     if architecture == "clip":
         raise InputError("is a projector, not a language model; give it with --mmproj", file=header.file)
     metadata = Metadata(header, architecture)
-    caches = layer_caches(architecture, metadata)
+    caches: dict[LayerCache, list[int]] = {}
+    for cache in layer_caches(architecture, metadata):
+        caches.setdefault(replace(cache, layer=0), []).append(cache.layer)
     by_name = {tensor.name: tensor for tensor in header.tensors}
     if (embedding := by_name.get("token_embd.weight")) is None:
         raise InputError("has no tensor token_embd.weight, so it holds no model's weights", file=header.file)

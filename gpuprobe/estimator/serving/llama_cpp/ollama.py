@@ -150,10 +150,11 @@ def _blobs(store: str, manifest: str) -> dict[str, list[str]]:
     blobs: dict[str, list[str]] = {}
     layers = _read_object(manifest).get("layers") or []
     for layer in layers if isinstance(layers, list) else [None]:
-        digest = layer.get("digest") if isinstance(layer, dict) else None
+        fields = layer if isinstance(layer, dict) else {}
+        digest = fields.get("digest")
         if not isinstance(digest, str) or not re.fullmatch(r"sha256[:-]\w+", digest):
             raise InputError("is not an Ollama manifest: a layer has no digest", file=manifest)
-        kind = str(layer.get("mediaType")).rpartition(".")[2]
+        kind = str(fields.get("mediaType")).rpartition(".")[2]
         blobs.setdefault(kind, []).append(os.path.join(store, "blobs", digest.replace(":", "-")))
     return blobs
 

@@ -9,8 +9,8 @@ from functools import lru_cache
 from itertools import accumulate
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from gpuprobe.estimator.serving.cache import LayerCache
 from gpuprobe.estimator.serving.llama_cpp.model import Model
 from gpuprobe.estimator.serving.llama_cpp.settings import CELL_MULTIPLE, HOST, Override, Settings
 from gpuprobe.estimator.serving.llama_cpp.tensor_types import F32
@@ -30,6 +30,12 @@ class Placement(Struct, frozen=True):
 
 
 def place(model: Model, settings: Settings) -> Placement:
+    # The context moves no weights, so searches over it share one placement.
+    return _place(model, replace(settings, context=None))
+
+
+@lru_cache(maxsize=64)
+def _place(model: Model, settings: Settings) -> Placement:
     devices = _layer_devices(len(model.layers), settings)
     weights = [0] * (settings.gpus + 1)
     largest_on_host = [0] * len(devices)
@@ -57,7 +63,8 @@ def cache_bytes(model: Model, settings: Settings, devices: list[int]) -> list[in
     sizes = [0] * (settings.gpus + 1)
     # Without flash attention the values are stored transposed, and each layer's are as wide as the widest's.
     widest = 0 if settings.flash_attention else max((c.heads * c.value_size for c in model.caches), default=0)
-    for cache in model.caches:
+    cells = cells_by_window(model, settings)
+    for cache, layers in model.caches.items():
         if cache.kind == "recurrent":
             size = F32.size(cache.conv_elements + cache.state_elements) * settings.slots
         else:
@@ -65,18 +72,22 @@ def cache_bytes(model: Model, settings: Settings, devices: list[int]) -> list[in
             if cache.kind == "latent" and not settings.build.drops_latent_values:
                 values = model.latent_rank
             token = settings.key_type.size(cache.heads * cache.key_size) + settings.value_type.size(values)
-            size = token * cache_cells(cache, model, settings) * settings.streams
-        sizes[devices[cache.layer] if settings.cache_on_gpu else HOST] += size
+            size = token * cells[cache.window] * settings.streams
+        for layer in layers:
+            sizes[devices[layer] if settings.cache_on_gpu else HOST] += size
     return sizes
 
 
-def cache_cells(cache: LayerCache, model: Model, settings: Settings) -> int:
-    """The tokens in each stream of a layer's cache (src/llama-kv-cache-iswa.cpp)."""
-    cells = settings.cells(model.trained_context)
-    if cache.window is None or settings.full_windows:
-        return cells
-    windows = cache.window * (settings.slots if settings.unified else 1)
-    return round_up(min(cells, windows + settings.micro_batch), CELL_MULTIPLE)
+def cells_by_window(model: Model, settings: Settings) -> dict[int | None, int]:
+    """A layer's window, or None -> the tokens in each stream of its cache (src/llama-kv-cache-iswa.cpp)."""
+    whole = settings.cells(model.trained_context)
+    sharing = settings.slots if settings.unified else 1
+    return {
+        window: whole
+        if window is None or settings.full_windows
+        else round_up(min(whole, window * sharing + settings.micro_batch), CELL_MULTIPLE)
+        for window in {cache.window for cache in model.caches}
+    }
 
 
 def _layer_devices(count: int, settings: Settings) -> list[int]:

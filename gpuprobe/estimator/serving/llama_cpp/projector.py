@@ -8,9 +8,9 @@ from gpuprobe.estimator.serving.llama_cpp.model import PROJECTOR_PREFIXES
 from gpuprobe.estimator.serving.llama_cpp.tensor_types import F32
 from gpuprobe.estimator.serving.llama_cpp.usage import Usage
 
-# Allowances. Encoders that take an image of any size allow about this many tokens for one, each merged from 2x2
-# patches, and those for sound take this many frames at once.
-_IMAGE_TOKENS = 4096
+# Allowances. An encoder that takes images of any size is taken to start as Qwen's does, with room for this many tokens,
+# each merged from 2x2 patches. One for sound takes this many frames at once, as Whisper does.
+_IMAGE_TOKENS = 46 * 46
 _PATCHES_A_TOKEN = 4
 _AUDIO_FRAMES = 1500
 _ANY_SIZE = ("qwen", "pixtral", "glm4v", "kimi", "lightonocr", "paddleocr")
@@ -23,7 +23,8 @@ def projector_usage(header: Header, image_tokens: int | None, *, flash_attention
     weights = sum(each.size for each in header.tensors if own_file or each.name.startswith(PROJECTOR_PREFIXES))
     vision, audio = (Metadata(header, f"{architecture}.{kind}") for kind in ("vision", "audio"))
     patches = (vision.number("image_size", 0) // (vision.number("patch_size", 0) or 1)) ** 2
-    if not patches or str(header.metadata.get("clip.projector_type", architecture)).startswith(_ANY_SIZE):
+    kind = vision.get("projector_type") or header.metadata.get("clip.projector_type", architecture)
+    if not patches or str(kind).startswith(_ANY_SIZE):
         patches = _PATCHES_A_TOKEN * (image_tokens or _IMAGE_TOKENS)
     steps = (_encoder_bytes(vision, patches, flash_attention), _encoder_bytes(audio, _AUDIO_FRAMES, flash_attention))
     return Usage(weights=weights, compute=max(steps))
