@@ -60,8 +60,6 @@ class DryRun(Struct, frozen=True, kw_only=True):
     convolutions: list[tuple[int, Convolution]]
     # Block -> its stream, where that is not the default one.
     streams: dict[int, int]
-    # How many events come before each call of `torch.cuda.empty_cache`.
-    releases: list[int]
     phases: tuple[Phase, ...]
     peak_at: PeakAt | None
     growth: Growth | None
@@ -75,7 +73,6 @@ class DryRun(Struct, frozen=True, kw_only=True):
     trainable_parameters: int
     versions: dict[str, str]
     expandable_segments: bool
-    cudnn_benchmark: bool
     # The share of the card to which the script limits itself.
     memory_fraction: float | None
     assumptions: tuple[str, ...]

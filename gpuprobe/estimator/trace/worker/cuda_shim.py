@@ -2,37 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from . import autocast
 from .fused import FUSED
-from .hollow import convert, leaves
+from .hollow import leaves
 from .values import UnknownNumber, refuse
-
-# CUDA's autocast policies, from ATen/autocast_mode.h. Every other operation that it lists runs in float32.
-_LOWERED = {
-    "_convolution", "conv1d", "conv2d", "conv3d", "conv_tbc", "conv_transpose1d", "conv_transpose2d",
-    "conv_transpose3d", "convolution", "prelu", "addmm", "addmv", "addr", "matmul", "einsum", "mm", "mv",
-    "linalg_vecdot", "linear", "addbmm", "baddbmm", "bmm", "chain_matmul", "linalg_multi_dot", "lstm_cell",
-    "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "scaled_dot_product_attention",
-}  # fmt: skip
-_ACCUMULATED_IN_FP32 = {
-    "prod", "softmax", "log_softmax", "cumprod", "cumsum", "linalg_vector_norm", "linalg_matrix_norm", "sum",
-}  # fmt: skip
-_WIDEST = {
-    "addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "vdot", "grid_sampler", "index_put", "tensordot",
-    "scatter_add",
-}  # fmt: skip
-_CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
-_NO_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
-
-# Autocast lowers each trainable weight once for a whole region.
-_lowered_weights: dict[Any, Any] = {}
 
 
 @contextmanager
@@ -44,19 +26,22 @@ def as_cuda(device: Any) -> Iterator[None]:
 
 
 @cache
-def _install() -> Any:
+def use_cuda_kernels() -> Any:
     """Changes this process's dispatcher, for as long as the returned library is kept."""
     library = torch.library.Library("aten", "IMPL")
-    for name, kernel in FUSED.items():
-        library.impl(name, kernel, "AutogradCPU")
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    for qualified in torch._C._dispatch_get_all_op_names():
-        namespace, _, name = qualified.partition("::")
-        if namespace == "aten" and has_kernel(qualified, "AutocastCUDA"):
-            library.impl(name, partial(_autocast, name), "AutocastCPU")
-        elif namespace == "aten" and has_kernel(qualified, "AutocastCPU"):
-            library.impl(name, torch.library.fallthrough_kernel, "AutocastCPU")
-    _redirect_autocast()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns that its kernels are being replaced.
+        for name, kernel in FUSED.items():
+            library.impl(name, kernel, "AutogradCPU")
+        autocast.register(library)
+    autocast.redirect()
+    return library
+
+
+@cache
+def _install() -> None:
+    use_cuda_kernels()
+    _autocast_as_cuda()
     torch.cuda.synchronize = lambda device=None: None
     torch.cuda.set_device = lambda device: None
     torch.cuda.current_device = lambda: 0
@@ -66,49 +51,17 @@ def _install() -> Any:
     torch.serialization.register_package(
         19, lambda storage: None, lambda storage, location: storage if _names_cuda(location) else None
     )
-    return library
 
 
-def _autocast(name: str, *args: Any, **kwargs: Any) -> Any:
-    base, _, overload = name.partition(".")
-    op = getattr(getattr(torch.ops.aten, base), overload or "default")
-    lowered = torch.get_autocast_cpu_dtype()
-    with torch._C._ExcludeDispatchKeyGuard(_NO_AUTOCAST):
-        if base in _ACCUMULATED_IN_FP32:
-            has_type = any(leaves((args, kwargs), torch.dtype)) or args[0].dtype not in _CASTABLE
-            return op(*args, **kwargs) if has_type else op(*args, **{**kwargs, "dtype": torch.float32})
-        stays_low = base in _WIDEST and all(tensor.dtype != torch.float32 for tensor in leaves(args))
-        dtype = lowered if base in _LOWERED or stays_low else torch.float32
-        args, kwargs = convert((args, kwargs), torch.Tensor, partial(_cast, dtype))
-        return op(*args, **kwargs)
-
-
-def _cast(dtype: Any, tensor: Any) -> Any:
-    if tensor.dtype == dtype or tensor.dtype not in _CASTABLE:
-        return tensor
-    is_weight = tensor.dtype == torch.float32 and tensor.requires_grad and tensor.is_leaf and not tensor._is_view()
-    if not (is_weight and torch.is_autocast_cache_enabled()):
-        return tensor.to(dtype)
-    if tensor not in _lowered_weights:
-        _lowered_weights[tensor] = tensor.to(dtype)
-    return _lowered_weights[tensor]
-
-
-def _redirect_autocast() -> None:
-    """Without this, the job's own `torch.autocast("cuda")` would do nothing."""
+def _autocast_as_cuda() -> None:
+    """A callable's tensors say that they are on the CPU, so every autocast region is taken to be CUDA's."""
     start = torch.autocast.__init__
 
-    def start_on_cpu(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
-        start(self, "cpu", torch.bfloat16, *args, **kwargs)
-        self.fast_dtype = dtype or (torch.float16 if device_type == "cuda" else torch.get_autocast_cpu_dtype())
+    def start_on_cuda(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        start(self, "cuda", dtype or (torch.bfloat16 if device_type == "cpu" else None), *args, **kwargs)
 
-    torch.autocast.__init__ = start_on_cpu
-    torch.clear_autocast_cache = _lowered_weights.clear
-    if torch.__version__ < (2, 2):
-        # Its CPU autocast refuses float16, so the type is kept here.
-        state = {"dtype": torch.bfloat16}
-        torch.get_autocast_cpu_dtype = lambda: state["dtype"]
-        torch.set_autocast_cpu_dtype = lambda dtype: state.update(dtype=dtype)
+    torch.autocast.__init__ = start_on_cuda
+    torch.cuda.is_bf16_supported = lambda including_emulation=True: True
 
 
 def _names_cuda(value: Any) -> bool:

@@ -19,14 +19,16 @@ from .kernels import LAYOUT_RULES, describe_convolution, hidden_bytes
 from .ledger import Ledger
 
 _next_node = torch._C._autograd._get_sequence_nr
-_FROM_HOST = ("lift_fresh", "lift_fresh_copy")
+FROM_HOST = ("lift_fresh", "lift_fresh_copy")
 # They change how a storage is seen and touch no data, though their schemas do not say so.
 _RESHAPES = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_", "detach_", "record_stream"}
 _BLAS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "_addmm_activation", "_grouped_mm"}
 _RESIZES = ("resize_", "resize_as_")
 
 
-class _Kind(NamedTuple):
+class Kind(NamedTuple):
+    """What the device needs to know of an operation."""
+
     name: str
     # Made of other operations, with no kernel of its own.
     composite: bool
@@ -38,7 +40,7 @@ class _Kind(NamedTuple):
 
 
 @cache
-def _kind(op: Any) -> _Kind:
+def kind_of(op: Any) -> Kind:
     schema, name = op._schema, op._schema.name.partition("::")[2]
     writes = tuple(
         (position, argument.name)
@@ -47,10 +49,10 @@ def _kind(op: Any) -> _Kind:
     )
     is_view = torch.Tag.inplace_view in op.tags or (not writes and any(each.alias_info for each in schema.returns))
     has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    return _Kind(
+    return Kind(
         name=name,
         composite=has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"),
-        touches_data=name in _FROM_HOST + _RESIZES or not (is_view or name in _RESHAPES or op.namespace == "profiler"),
+        touches_data=name in FROM_HOST + _RESIZES or not (is_view or name in _RESHAPES or op.namespace == "profiler"),
         writes=writes,
         returns_tensors=any("Tensor" in str(each.type) for each in schema.returns),
         shape_from_values=torch.Tag.dynamic_output_shape in op.tags and name != "index",
@@ -68,7 +70,7 @@ class HollowDevice(TorchDispatchMode):  # type: ignore[misc]
         self._reads_host = False
         self._sent: list[Any] = []
         self._origins: dict[int, tuple[str, int] | None] = {}
-        self._blas_threads: set[bool] = set()
+        self._blas_threads: set[tuple[int | None, bool]] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -108,39 +110,48 @@ class HollowDevice(TorchDispatchMode):  # type: ignore[misc]
         return False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kind, kwargs = _kind(op), kwargs or {}
+        kind, kwargs = kind_of(op), kwargs or {}
         if self.ledger.recording and not self.in_backward and _next_node() - 1 not in self._origins:
             # Autograd has just made this operation's node, if it needs one.
             self._origins[_next_node() - 1] = calling_line()
         try:
-            if kind.composite:
-                # Under inference_mode these arrive whole.
-                with self:
-                    return FUSED.get(op.name().partition("::")[2], op.decompose)(*args, **kwargs)
-            tensors = list(leaves((args, kwargs)))
-            target = kwargs.get("device")
-            if not kind.touches_data or (target.type == "meta" if target else any(each.is_meta for each in tensors)):
-                return op(*args, **kwargs)
-            with torch._C.DisableTorchFunction():
-                return self._run(op, kind, args, kwargs, tensors)
+            return self._dispatch(op, kind, args, kwargs)
         except (Exception, Untraceable) as error:
             node = torch._C._current_autograd_node()
             origin = self._origins.get(node._sequence_nr()) if hasattr(node, "_sequence_nr") else None
             blame(error, kind.name, origin)
             raise
 
-    def _run(self, op: Any, kind: _Kind, args: Any, kwargs: Any, tensors: list[Any]) -> Any:
-        if kind.name in _FROM_HOST:
+    def _dispatch(self, op: Any, kind: Kind, args: Any, kwargs: Any) -> Any:
+        if kind.composite:
+            # Under inference_mode these arrive whole.
+            with self:
+                return FUSED.get(op.name().partition("::")[2], op.decompose)(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            if not kind.touches_data:
+                return op(*args, **kwargs)
+            tensors = list(leaves((args, tuple(kwargs.values()))))
+            target = kwargs.get("device")
+            if target.type == "meta" if target else any(each.is_meta for each in tensors):
+                return op(*args, **kwargs)
+            return self._route(op, kind, args, kwargs, tensors)
+
+    def _route(self, op: Any, kind: Kind, args: Any, kwargs: Any, tensors: list[Any]) -> Any:
+        """Decides where an operation runs. In a callable's steps, all that is read is on the device."""
+        if kind.name in FROM_HOST:
             # A lone number, such as an optimizer's step count, stays on the host.
             return self._holding(args[0], on_host=args[0].dim() == 0)
+        if self.ledger.recording and not self._reads_host and kind.name not in _RESIZES:
+            for tensor in tensors:
+                if tensor.dim() and not tensor.is_meta and tensor.layout == torch.strided:
+                    self.ledger.place(tensor, "weights")
+        return self._run(op, kind, args, kwargs, tensors)
+
+    def _run(self, op: Any, kind: Kind, args: Any, kwargs: Any, tensors: list[Any]) -> Any:
         if kind.name in _RESIZES:
             return self._resize(args[0], Layout.of(op(*as_meta(args), **kwargs)))
-        if kwargs.get("layout") not in (None, torch.strided):
+        if any(each not in (None, torch.strided) for each in (kwargs.get("layout"), *(x.layout for x in tensors))):
             raise Untraceable(kind.name, "sparse tensors take memory according to their values")
-        if self.ledger.recording and not self._reads_host:
-            for tensor in tensors:
-                if tensor.dim() and not tensor.is_meta:
-                    self.ledger.place(tensor, "weights")
         blind = kind.name in values.BLIND and not (tensors and tensors[0].requires_grad and kind.name == "zeros_like")
         known = kind.name not in values.NOISE and all(map(self.known, tensors[1:] if blind else tensors))
         if kind.writes:
@@ -161,7 +172,7 @@ class HollowDevice(TorchDispatchMode):  # type: ignore[misc]
             return tensor.as_strided_(layout.shape, layout.strides)
         return tensor.set_(self.ledger.new_tensor(layout))
 
-    def _answer(self, op: Any, kind: _Kind, args: Any, kwargs: Any, known: bool) -> Any:
+    def _answer(self, op: Any, kind: Kind, args: Any, kwargs: Any, known: bool) -> Any:
         """An operation that returns a Python value, or only checks its arguments."""
         if known or (kind.name == "_local_scalar_dense" and not self.read("item", args[0])):
             return op(*args, **kwargs)
@@ -171,7 +182,7 @@ class HollowDevice(TorchDispatchMode):  # type: ignore[misc]
             values.refuse(kind.name)
         return op(*args, **kwargs)
 
-    def _measure(self, op: Any, kind: _Kind, args: Any, kwargs: Any, known: bool) -> Any:
+    def _measure(self, op: Any, kind: Kind, args: Any, kwargs: Any, known: bool) -> Any:
         """An operation whose result has a shape that depends on values."""
         if not known and kind.name == "masked_select" and self.known(args[1]):
             count = int(args[1].expand(torch.broadcast_shapes(args[0].shape, args[1].shape)).sum())
@@ -182,7 +193,7 @@ class HollowDevice(TorchDispatchMode):  # type: ignore[misc]
             values.refuse(kind.name)
         return convert(op(*args, **kwargs), torch.Tensor, self._holding)
 
-    def _write(self, op: Any, kind: _Kind, args: Any, kwargs: Any, known: bool) -> Any:
+    def _write(self, op: Any, kind: Kind, args: Any, kwargs: Any, known: bool) -> Any:
         written = [args[at] if at < len(args) else kwargs.get(name) for at, name in kind.writes]
         targets = list(leaves(written))
         if kind.writes[0][0] and kind.returns_tensors:
@@ -193,7 +204,7 @@ class HollowDevice(TorchDispatchMode):  # type: ignore[misc]
             for target, layout in zip(targets, leaves(layouts, Layout)):  # noqa: B905
                 if target.shape != layout.shape:
                     self._resize(target, layout)
-        known = known and all(values.worth_computing(Layout.of(target)) for target in targets)
+        known = known and all(self._worth_writing(target) for target in targets)
         if known:
             op(*args, **kwargs)
         for target in targets:
@@ -203,10 +214,13 @@ class HollowDevice(TorchDispatchMode):  # type: ignore[misc]
             return None
         return written[0] if len(op._schema.returns) == 1 else tuple(written)
 
-    def _create(self, op: Any, kind: _Kind, args: Any, kwargs: Any, known: bool) -> Any:
+    def _worth_writing(self, target: Any) -> bool:
+        return values.worth_computing(Layout.of(target)) and not self.ledger.block(target).is_weight
+
+    def _create(self, op: Any, kind: Kind, args: Any, kwargs: Any, known: bool) -> Any:
         name, ledger = kind.name, self.ledger
         if name == "index":
-            args = args[0], values.with_positions(args[1], self.known)
+            args = args[0], self._positions(args[1])
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
         layouts = output_layouts(op, LAYOUT_RULES.get(name, op), args, kwargs)
@@ -226,6 +240,19 @@ class HollowDevice(TorchDispatchMode):  # type: ignore[misc]
             ledger.give_back(block)
         return outputs
 
+    def _positions(self, indices: list[Any]) -> list[Any]:
+        """`indices` with each mask turned into the positions that it selects, which fixes the result's shape."""
+        plain: list[Any] = []
+        for index in indices:
+            if index is None or index.dtype not in (torch.bool, torch.uint8):
+                plain.append(index)
+            else:
+                plain += index.nonzero().unbind(1) if self.known(index) else self._unknown_positions(index)
+        return plain
+
+    def _unknown_positions(self, mask: Any) -> list[Any]:
+        values.refuse("indexing by a mask")
+
     def _convolve(self, name: str, args: Any, layouts: Any) -> Any:
         """Each of cuDNN's passes takes its output, then holds a workspace while it runs."""
         if name == "convolution":
@@ -233,17 +260,16 @@ class HollowDevice(TorchDispatchMode):  # type: ignore[misc]
             self.ledger.convolve(describe_convolution(args[0], args[1], output, args[3:]))
             return output
         gradients = []
-        for layout, is_bias in zip(layouts, (False, False, True)):  # noqa: B905
+        for layout, of in zip(layouts, ("input", "weight", "bias")):  # noqa: B905
             gradients.append(layout and self.ledger.new_tensor(layout))
-            if layout and not is_bias:
-                self.ledger.convolve(describe_convolution(args[1], args[2], args[0], args[4:]))
+            if layout and of != "bias":
+                convolution = describe_convolution(args[1], args[2], args[0], args[4:])
+                self.ledger.convolve({**convolution, "weight_gradient": of == "weight"})
         return tuple(gradients)
 
     def _after(self, name: str, args: Any, outputs: Any, known: bool) -> None:
-        if name in _BLAS and self.in_backward not in self._blas_threads:
-            # The backward pass has a thread, and so a cuBLAS handle, of its own.
-            self._blas_threads.add(self.in_backward)
-            self.ledger.take(0, "cublas")
+        if name in _BLAS:
+            self._open_blas()
         elif name == "add" and self.in_backward and not args[0]._is_view():
             self.ledger.summed(args[0], outputs)
         elif name == "rand" and known and outputs.numel() == 1:
@@ -251,5 +277,14 @@ class HollowDevice(TorchDispatchMode):  # type: ignore[misc]
             outputs.fill_(0.99)
         elif name == "topk" and not known and values.worth_computing(Layout.of(outputs[1])):
             values.even_choices(outputs[1], args[0].shape[args[2] if len(args) > 2 else -1])
-            self.ledger.block(outputs[1]).known = True
-            self.assumptions["topk chooses evenly, so every expert gets the same number of tokens"] = None
+            self._trust_choices(outputs[1])
+
+    def _open_blas(self, gpu: int | None = 0) -> None:
+        # The backward pass has a thread, and so a cuBLAS handle, of its own.
+        if (gpu, self.in_backward) not in self._blas_threads:
+            self._blas_threads.add((gpu, self.in_backward))
+            self.ledger.take(0, "cublas")
+
+    def _trust_choices(self, indices: Any) -> None:
+        self.ledger.block(indices).known = True
+        self.assumptions["topk chooses evenly, so every expert gets the same number of tokens"] = None

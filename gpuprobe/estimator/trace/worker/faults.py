@@ -50,6 +50,11 @@ def is_own(path: str) -> bool:
     return not (path.startswith(_PLUMBING) or is_installed(path))
 
 
+@cache
+def _is_library(path: str) -> bool:
+    return "-packages/" in path and "/torch/" not in path and not path.startswith(_WORKER)
+
+
 def calling_line() -> tuple[str, int] | None:
     """The innermost line of the job's own code, or failing that, of the library that called the worker."""
     frame, nearest = sys._getframe().f_back, None
@@ -57,9 +62,18 @@ def calling_line() -> tuple[str, int] | None:
         path = frame.f_code.co_filename
         if is_own(path):
             return path, frame.f_lineno
-        nearest = nearest or (None if path.startswith(_PLUMBING) else (path, frame.f_lineno))
+        if not nearest and _is_library(path):
+            nearest = path, frame.f_lineno
         frame = frame.f_back
     return nearest
+
+
+def calling_frame() -> Any:
+    """The innermost frame that is not the worker's."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_WORKER):
+        frame = frame.f_back
+    return frame
 
 
 def describe(error: BaseException, stage: str) -> dict[str, Any]:
@@ -76,7 +90,7 @@ def describe(error: BaseException, stage: str) -> dict[str, Any]:
         return {**failure, "file": origin[0], "line": origin[1], "code": linecache.getline(*origin).strip()}
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_PLUMBING)]
     own = [frame for frame in frames if is_own(frame.filename)]
-    libraries = [frame for frame in frames if "-packages/" in frame.filename and "/torch/" not in frame.filename]
+    libraries = [frame for frame in frames if _is_library(frame.filename)]
     if nearest := own or libraries or frames:
         failure.update(file=nearest[-1].filename, line=nearest[-1].lineno, code=nearest[-1].line)
     return failure

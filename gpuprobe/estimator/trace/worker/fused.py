@@ -11,15 +11,24 @@ from math import prod
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from . import autocast
 
 aten = torch.ops.aten
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 _LARGEST_FLASH_HEAD = 256
+# The part of the blocks that only a card before Ampere takes.
+UNFUSED = "unfused attention"
 _EFFICIENT_SHARES_KEYS = torch.__version__ >= (2, 14)
 
 
-def _round_up(size: int, multiple: int) -> int:
+def _device() -> Any:
+    """The hollow device, which the job may have put modes of its own over."""
+    return next((mode for mode in _get_current_dispatch_mode_stack() if hasattr(mode, "ledger")), None)
+
+
+def round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
 
 
@@ -34,8 +43,8 @@ def _sequence_major(like: Any, heads: int, width: int) -> Any:
 
 def _unfused(like: Any, *sizes: int) -> list[Any]:
     """Stand-ins for blocks that only a card before Ampere takes, for as long as they are kept."""
-    ledger = _get_current_dispatch_mode().ledger
-    return [ledger.stand_in(like.new_empty(1), size, "unfused attention") for size in sizes if size]
+    device = _device()
+    return [device.ledger.stand_in(like.new_empty(1), size, UNFUSED) for size in sizes if size and device]
 
 
 def _scores_before_ampere(query: Any, key: Any) -> int:
@@ -52,7 +61,7 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, query: Any, key: Any, value: Any, bias: Any, flash: bool, drops: bool) -> Any:
         batch, heads, length, _ = query.shape
         output = _sequence_major(query, heads, value.shape[3])
-        row_sums = _fp32_scratch(query, batch, heads, length if flash else _round_up(length, 32))
+        row_sums = _fp32_scratch(query, batch, heads, length if flash else round_up(length, 32))
         # The fallback works in float32. It keeps its operands, the probabilities, and dropout's mask and result.
         scores = _scores_before_ampere(query, key)
         operands = [4 * batch * heads * prod(each.shape[2:]) for each in (query, key, value) if scores]
@@ -74,7 +83,7 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
             # Only the 16-bit kernels work this row term out for themselves.
             scratch.append((gradient * output).sum(-1))
         rows, columns = (128, 32) if ctx.flash else (64, 64)
-        scratch.append(_fp32_scratch(query, batch, heads, _round_up(length, rows), _round_up(width, columns)))
+        scratch.append(_fp32_scratch(query, batch, heads, round_up(length, rows), round_up(width, columns)))
         if key.shape[1] != heads:
             # Shared keys and values get a gradient for each query head, which is then summed.
             scratch += [_sequence_major(each, heads, width) for each in (key, value)]
@@ -94,7 +103,7 @@ def _attention(
     **rest: Any,
 ) -> Any:
     """The choice that CUDA makes on Ampere and later: flash, else memory-efficient, else the full score matrix."""
-    if device := _get_current_dispatch_mode():
+    if device := _device():
         device.attends = True
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(~attn_mask, float("-inf"))
@@ -195,7 +204,7 @@ def _recurrent(gates: int, source: Any, state: Any, weights: list[Any], *options
     _, layers, dropout, train, bidirectional = options[:5]
     states = list(state) if isinstance(state, (tuple, list)) else [state]
     directions = 2 if bidirectional else 1
-    if torch.is_autocast_cpu_enabled() or source.dtype != weights[0].dtype:
+    if autocast.is_enabled() or source.dtype != weights[0].dtype:
         source, *weights = (each.to(torch.float16) for each in (source, *weights))
     layer_bytes = prod(source.shape[:-1]) * directions * states[-1].shape[2] * source.element_size()
     kept = layers * layer_bytes * (gates + 2 + bool(dropout)) if train else 0

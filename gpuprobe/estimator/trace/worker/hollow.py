@@ -7,13 +7,14 @@ by `transformers`, which then builds attention masks that a real run skips.
 from __future__ import annotations
 
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 _META = torch.device("meta")
+_SCALARS = {int, float, bool, str, type(None), torch.dtype}
 
 
 class Layout(NamedTuple):
@@ -34,28 +35,35 @@ class Layout(NamedTuple):
             return 0
         return 1 + sum((size - 1) * self.strides[axis] for axis, size in enumerate(self.shape))
 
+    @property
+    def nbytes(self) -> int:
+        return int(self.span * self.dtype.itemsize)
+
     def on_meta(self) -> Any:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=_META)
 
 
-def hollow(layout: Layout) -> tuple[Any, mmap.mmap | None]:
+def hollow(layout: Layout) -> tuple[Any, mmap.mmap]:
     """A tensor that reads as zeros, and the region under it, which lives as long as the tensor's storage."""
     tensor = torch.empty(0, dtype=layout.dtype, device="cpu")
-    nbytes = layout.span * tensor.element_size()
-    if not nbytes:
-        return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="cpu"), None
-    region = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    # An empty tensor gets a byte, so that it too has an address of its own.
+    region = mmap.mmap(-1, layout.nbytes or 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     storage = torch.frombuffer(region, dtype=torch.uint8).untyped_storage()
     return tensor.set_(storage, 0, layout.shape, layout.strides), region
 
 
 def leaves(value: Any, kind: Any = torch.Tensor) -> Iterator[Any]:
-    """Every `kind` in nested tuples, lists and dicts."""
+    """Every `kind` in nested tuples, lists and mappings."""
     if isinstance(value, kind):
         yield value
-    elif isinstance(value, (tuple, list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item, kind)
+    elif isinstance(value, (tuple, list)):
+        for item in value:
+            if isinstance(item, kind):
+                yield item
+            elif type(item) not in _SCALARS:
+                yield from leaves(item, kind)
+    elif isinstance(value, Mapping):
+        yield from leaves(list(value.values()), kind)
 
 
 def convert(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
@@ -79,6 +87,8 @@ def _signature(value: Any) -> Any:
         return value.shape, value.stride(), value.dtype
     if isinstance(value, (tuple, list)):
         return tuple(map(_signature, value))
+    if isinstance(value, torch.Generator):
+        return None
     # 1, 1.0 and True are equal, but promote differently.
     return type(value), value
 
@@ -93,5 +103,7 @@ def output_layouts(op: Any, rule: Callable[..., Any], args: tuple[Any, ...], kwa
         meta_args, meta_kwargs = as_meta((args, kwargs))
         if any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments):
             meta_kwargs["device"] = _META
+        if "generator" in meta_kwargs:
+            meta_kwargs["generator"] = None
         _known_layouts[key] = convert(rule(*meta_args, **meta_kwargs), torch.Tensor, Layout.of)
     return _known_layouts[key]

@@ -153,4 +153,5 @@ def describe_convolution(source: Any, weight: Any, output: Any, geometry: tuple[
         "groups": groups,
         "itemsize": source.element_size(),
         "channels_last": convolution_format(source, weight) != torch.contiguous_format,
+        "searched": torch.backends.cudnn.benchmark,
     }

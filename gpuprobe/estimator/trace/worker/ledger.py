@@ -13,17 +13,21 @@ from .hollow import Layout, hollow
 class Block:
     """One storage. `known` says whether it holds the values that a real run would; `index` is its place on record."""
 
-    __slots__ = ("index", "known", "nbytes", "watcher")
+    __slots__ = ("gpu", "index", "is_weight", "known", "nbytes", "watcher")
 
     def __init__(self, nbytes: int, known: bool) -> None:
         self.nbytes = nbytes
         self.known = known
         self.index: int | None = None
+        # A weight's values stay unknown, whatever is written to it.
+        self.is_weight = False
+        # The GPU that a script has put it on.
+        self.gpu: int | None = None
         self.watcher: Any = None
 
 
 def address(tensor: Any) -> int:
-    return int(tensor.data_ptr() - tensor.storage_offset() * tensor.element_size())
+    return int(tensor.untyped_storage().data_ptr())
 
 
 class Ledger:
@@ -59,15 +63,17 @@ class Ledger:
 
     def new_tensor(self, layout: Layout, *, known: bool = False, on_host: bool = False) -> Any:
         tensor, region = hollow(layout)
-        if region is not None:
-            start = tensor.data_ptr()
-            block = self._blocks[start] = Block(len(region), known)
-            block.watcher = weakref.ref(region, lambda _: self._release(start, block))
-            if on_host:
-                block.nbytes = 0
-            elif self.recording:
-                block.index = self.take(block.nbytes)
+        start = address(tensor)
+        block = self._blocks[start] = Block(layout.nbytes, known or not layout.nbytes)
+        block.watcher = weakref.ref(region, lambda _: self._release(start, block))
+        self._enter(block, on_host)
         return tensor
+
+    def _enter(self, block: Block, on_host: bool) -> None:
+        if on_host:
+            block.nbytes = 0
+        elif self.recording and block.nbytes:
+            block.index = self.take(block.nbytes)
 
     def _release(self, start: int, block: Block) -> None:
         # The address may have been handed out again before this callback ran.
@@ -78,10 +84,13 @@ class Ledger:
             return
         if self._last_sum and self._last_sum[:2] == (len(self.events), block):
             total = self._last_sum[2]
-            del self.sizes[-1], self.parts[-1], self.events[-1]
+            self._strike_last()
             total.index, self._last_sum = block.index, None
         else:
             self.give_back(block.index)
+
+    def _strike_last(self) -> None:
+        del self.sizes[-1], self.parts[-1], self.events[-1]
 
     def summed(self, first: Any, total: Any) -> None:
         """Autograd adds a gradient into one that nobody else holds, but not while it is being watched.
@@ -111,8 +120,11 @@ class Ledger:
     def stand_in(self, tensor: Any, nbytes: int, part: str) -> Any:
         """Enters a new tensor as another size."""
         if (index := self.block(tensor).index) is not None:
-            self.sizes[index], self.parts[index] = nbytes, part
+            self._restate(index, nbytes, part)
         return tensor
+
+    def _restate(self, index: int, nbytes: int, part: str) -> None:
+        self.sizes[index], self.parts[index] = nbytes, part
 
     def count_as(self, tensor: Any, part: str) -> None:
         if isinstance(tensor, torch.Tensor) and (index := self.block(tensor).index) is not None:

@@ -6,7 +6,6 @@ weights or noise is unknown, and code that turns on it cannot be traced.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from math import prod
 from typing import Any, NoReturn
 
@@ -42,17 +41,6 @@ def refuse(operation: str) -> NoReturn:
 def even_choices(indices: Any, choices: int) -> None:
     """Fills `topk`'s indices in turn, as a balanced router of experts would."""
     indices.copy_((torch.arange(indices.numel()) % choices).view(indices.shape))
-
-
-def with_positions(indices: list[Any], known: Callable[[Any], bool]) -> list[Any]:
-    """`indices` with each mask turned into the positions that it selects, which fixes the result's shape."""
-    plain: list[Any] = []
-    for index in indices:
-        if index is None or index.dtype not in (torch.bool, torch.uint8):
-            plain.append(index)
-        else:
-            plain += index.nonzero().unbind(1) if known(index) else refuse("indexing by a mask")
-    return plain
 
 
 class UnknownNumber(float):

@@ -8,12 +8,12 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ..device import HollowDevice
+    from .device import ScriptDevice
 
 
 class Session:
     # Set once torch is imported.
-    device: HollowDevice
+    device: ScriptDevice
 
     def __init__(self, request: dict[str, Any]) -> None:
         """`request` has the fields of `gpuprobe.estimator.trace.command.messages.Request`."""
@@ -23,10 +23,13 @@ class Session:
         self.gpus: int = request["gpus"]
         # The size of each process group that would have a communicator on the GPU.
         self.communicators: list[int] = []
+        self.memory_fraction: float | None = None
+        self.allocator_settings = ""
         self.assumptions: dict[str, None] = {}
         self.warnings: dict[str, None] = {}
         self.unmodelled: dict[str, bool] = {}
         self.doubts: dict[str, float] = {}
+        self._reached: set[str] = set()
         self._lock = threading.RLock()
 
     def assume(self, text: str, *, error: float = 0.0) -> None:
@@ -49,9 +52,10 @@ class Session:
                 data = data[os.write(self.request["reply_fd"], data) :]
 
     def enter(self, stage: str) -> None:
-        """Reports progress. A failure names the last stage."""
-        if stage != self.stage:
-            self.stage = stage
+        """Reports progress, the first time that a stage is reached. A failure names the last stage."""
+        self.stage = stage
+        if stage not in self._reached:
+            self._reached.add(stage)
             self.send("Stage", stage=stage)
 
     def ask(self, topic: str, **fields: Any) -> Any:

@@ -1,0 +1,115 @@
+"""Brings on the branches that a loop takes rarely or late, such as `if step % 500 == 0` and `if epoch >= 5`."""
+
+from __future__ import annotations
+
+import operator
+from math import inf, prod
+from typing import Any
+
+from .loops import Loop, Loops
+
+_OPERATORS = {"Gt": operator.gt, "GtE": operator.ge, "Lt": operator.lt, "LtE": operator.le, "Eq": operator.eq}
+# A second time lets a rarer branch inside this one be seen to count.
+_MOST_TIMES = 2
+
+
+class _Condition:
+    """One condition on a counter, over all the times that it is evaluated."""
+
+    def __init__(self) -> None:
+        # How far the counter was from meeting it, and by how much that had fallen.
+        self.gap: float | None = None
+        self.pace: float | None = None
+        self.value: Any = None
+        self.tick = self.steps = self.backwards = -1
+        self.is_met = False
+        self.times_met = 0
+
+
+class Branches:
+    def __init__(self, loops: Loops) -> None:
+        self._loops, self._activity = loops, loops.activity
+        self._conditions: dict[str, _Condition] = {}
+
+    def _look(self, place: str) -> tuple[_Condition, Loop] | None:
+        if not self._activity.ticks or self._loops.in_dataset or self._activity.is_busy:
+            return None
+        loop = self._loops.working or (self._loops.active[-1] if self._loops.active else None)
+        return (self._conditions.setdefault(place, _Condition()), loop) if loop else None
+
+    def _turns_away(self, condition: _Condition, gap: float, moved: float) -> float | None:
+        """How many more evaluations it takes to close `gap`. None unless the counter is seen to move evenly."""
+        is_even = moved > 0 and moved in (1, condition.pace)
+        condition.pace, condition.tick = moved, self._activity.ticks
+        return gap / moved if is_even else None
+
+    def _is_reached(self, turns_away: float) -> bool:
+        lengths = [inf if loop.length is None else loop.length for loop in self._loops.active if loop.is_working]
+        return turns_away < min(prod(lengths), self._loops.step_limit or inf)
+
+    def remainder(self, place: str, counter: Any, period: Any, wanted: Any, may_step: bool) -> Any:
+        """`counter % period`, in a condition that compares it with `wanted` and that `may_step` the optimizer."""
+        result = counter % period
+        if not type(counter) is type(period) is type(wanted) is int or not (found := self._look(place)):
+            return result
+        (condition, loop), activity = found, self._activity
+        if counter == condition.value:
+            return wanted if condition.is_met else result
+        moved = 0 if condition.value is None or condition.tick == activity.ticks else counter - condition.value
+        is_first = condition.value is None
+        away = self._turns_away(condition, (wanted - counter) % period, moved)
+        # Two passes with no step between them are gradient accumulation, which this may be counting.
+        accumulates = may_step and condition.steps == activity.steps and activity.backwards > condition.backwards
+        is_due = away is not None and self._is_reached(away)
+        is_wanted = condition.times_met < (_MOST_TIMES if self._has_new_conditions(loop, condition) else 1)
+        brought_on = is_due and not condition.is_met and (accumulates or (is_wanted and loop.is_steady))
+        condition.value, condition.steps, condition.backwards = counter, activity.steps, activity.backwards
+        condition.is_met = result == wanted or brought_on
+        self._record(condition, loop, is_pending=is_wanted and (is_due or is_first or (moved > 1 and away is None)))
+        return wanted if brought_on else result
+
+    def _has_new_conditions(self, loop: Loop, condition: _Condition) -> bool:
+        return any(each is not condition and not each.times_met and not each.pace for each in loop.waiting)
+
+    def _record(self, condition: _Condition, loop: Loop, is_pending: bool) -> None:
+        if condition.is_met and loop.is_steady:
+            if not condition.times_met:
+                loop.last_branch = loop.turns
+            condition.times_met += 1
+            is_pending = False
+        (loop.waiting.add if is_pending else loop.waiting.discard)(condition)
+
+    def compare(self, place: str, role: str, name: str, left: Any, right: Any) -> Any:
+        """A comparison with a counter. Its role is "branch", "exit", "while" or "trim"."""
+        result = _OPERATORS[name](left, right)
+        kinds = {type(left), type(right)}
+        if int not in kinds or not kinds <= {int, float} or not (found := self._look(place)):
+            return result
+        (condition, loop), gap = found, abs(right - left)
+        if gap == condition.gap and condition.tick == self._activity.ticks:
+            return result or (condition.is_met and role != "while")
+        moved = 0 if condition.gap is None or condition.tick == self._activity.ticks else condition.gap - gap
+        condition.gap = gap
+        away = self._turns_away(condition, gap, moved)
+        if away is None or result != (role == "while"):
+            condition.is_met = False
+            loop.waiting.discard(condition)
+            return result
+        if role != "branch":
+            self._note_limit(role, loop, round(away) + loop.turns + 1)
+            return result or (role == "exit" and loop.is_ending)
+        is_due = self._is_reached(away)
+        condition.is_met = is_due and (name != "Eq" if condition.times_met else loop.is_steady)
+        self._record(condition, loop, is_pending=is_due and not condition.times_met)
+        return condition.is_met
+
+    def _note_limit(self, role: str, loop: Loop, turns: int) -> None:
+        if role == "trim":
+            loop.capacity = turns
+            return
+        if role == "exit":
+            self._loops.with_exits.add(loop)
+        if loop.trains and not loop.holds_training_loop:
+            self._loops.step_limit = turns
+        if loop.length is None or (turns < loop.length and not loop.holds_training_loop):
+            loop.length = turns

@@ -1,0 +1,197 @@
+"""Data loaders, run in this process, with their largest batch brought forward."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import chain, islice
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data._utils import worker
+
+from ..faults import calling_line
+from .loops import Loop, Loops
+from .scanning import Scan, fresh
+
+# A batch of even samples that takes longer than this to read is made once, from a few samples.
+_SLOW_BATCH_SECONDS = 0.05
+# Allowance for a larger sample in the part of a dataset that was not read.
+_UNSCANNED_ERROR = 0.10
+
+
+class Loaders:
+    def __init__(self, loops: Loops) -> None:
+        self.loops = loops
+        # Whether a library whose loop cannot be rewritten is evaluating, so that a loader must end by itself.
+        self.end_early = False
+        self._scans: dict[tuple[int, Any], tuple[Any, Scan]] = {}
+        self._made: dict[tuple[int, int], Any] = {}
+
+    def install(self) -> None:
+        DataLoader.__iter__ = lambda loader: _Batches(self, loader)
+
+    @contextmanager
+    def ending_early(self) -> Iterator[None]:
+        before, self.end_early = self.end_early, True
+        try:
+            yield
+        finally:
+            self.end_early = before
+
+    @contextmanager
+    def reading(self, loader: Any) -> Iterator[None]:
+        """Around a dataset's code. What would run in worker processes cannot use the GPU, and is not watched."""
+        loops = self.loops
+        before, loops.in_dataset = loops.in_dataset, True
+        try:
+            with loops.session.device.real() if loader.num_workers else nullcontext():
+                yield
+        finally:
+            loops.in_dataset = before
+
+    def scan(self, loader: Any) -> Scan:
+        key = id(loader.dataset), getattr(loader.batch_sampler, "batch_size", None)
+        if key not in self._scans:
+            self.loops.session.enter("looking for the largest batch")
+            self._scans[key] = loader.dataset, Scan(loader).of_dataset()
+            self.report(loader, self._scans[key][1])
+        return self._scans[key][1]
+
+    def report(self, loader: Any, scan: Scan) -> None:
+        session = self.loops.session
+        name = type(loader.dataset).__name__
+        total = f" of {length:,}" if (length := _length(loader.dataset)) else ""
+        if scan.is_ragged and scan.is_whole:
+            session.assume(f"the samples of {name} vary in size, so the largest batch that its loader can give was run")
+        elif scan.is_ragged:
+            text = f"the samples of {name} vary in size, and only {scan.seen:,}{total} were scanned for the largest"
+            session.warn(text)
+            session.doubts[text] = _UNSCANNED_ERROR
+        elif not scan.is_whole:
+            session.assume(
+                f"the {scan.seen:,}{total} samples of {name} that were scanned are alike, as the rest are taken to be"
+            )
+
+    def repeated(self, loader: Any, scan: Scan, size: int) -> Any:
+        """A batch made of the scan's first samples."""
+        key = id(scan), size
+        if key not in self._made:
+            self._made[key] = loader.collate_fn([fresh(scan.examples[at % len(scan.examples)]) for at in range(size)])
+        return fresh(self._made[key])
+
+
+class _Batches:
+    """A loader's iterator. Every second batch is the largest, so that it meets each state that a step can be in."""
+
+    def __init__(self, loaders: Loaders, loader: Any) -> None:
+        self._loaders, self._loops, self._loader = loaders, loaders.loops, loader
+        self._is_batched = loader.batch_sampler is not None
+        self._length = _length(loader)
+        self._position = 0
+        self._items: Iterator[Any] | None = None
+        self._own_loop: Loop | None = None
+        self._ends_early = loaders.end_early
+
+    def __iter__(self) -> _Batches:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        loops = self._loops
+        if loops.in_dataset:
+            # A loader inside a dataset only feeds the one outside.
+            return self._next()[0]
+        if loops.fetching:
+            loops.fetching.has_loader = True
+            loops.fetching.length = loops.fetching.length or self._length
+        elif loops.active:
+            loops.active[-1].has_loader = True
+        try:
+            if self._own_loop and not self._own_loop.advance():
+                self._items = iter(())
+            with self._loaders.reading(self._loader):
+                batch, size = self._next()
+        except StopIteration:
+            self._close()
+            raise
+        if self._ends_early and not self._own_loop:
+            line = calling_line()
+            self._own_loop = loops.begin("{}:{}".format(*line) if line else "a library", self._length)
+            self._own_loop.has_loader = True
+        loops.activity.took_batch(size)
+        return batch
+
+    next = __next__
+
+    def _close(self) -> None:
+        if loop := self._own_loop:
+            self._own_loop, self._ends_early = None, False
+            loop.close()
+
+    __del__ = _close
+
+    def _next(self) -> tuple[Any, int | None]:
+        loader = self._loader
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        with self._as_worker() if is_stream else nullcontext():
+            if self._items is None:
+                self._items = self._open_stream() if is_stream else self._open_dataset()
+            item = next(self._items)
+        scan, position = self._scan, self._position
+        self._position += 1
+        size = len(item) if self._is_batched else None
+        if scan.largest and position % 2 and self._position != self._length:
+            samples = fresh(scan.largest)
+        elif is_stream:
+            samples = item
+        elif size and not scan.is_ragged and scan.examples and scan.seconds_each * size > _SLOW_BATCH_SECONDS:
+            return self._loaders.repeated(loader, scan, size), size
+        elif not self._is_batched:
+            samples = [loader.dataset[item]]
+        elif getattr(loader.dataset, "__getitems__", None):
+            samples = loader.dataset.__getitems__(item)
+        else:
+            samples = [loader.dataset[index] for index in item]
+        return loader.collate_fn(samples if self._is_batched else samples[0]), size
+
+    def _open_dataset(self) -> Iterator[Any]:
+        loader = self._loader
+        with self._as_worker():
+            self._start_worker()
+        self._scan = self._loaders.scan(loader)
+        return iter(loader.batch_sampler if self._is_batched else loader.sampler)
+
+    def _open_stream(self) -> Iterator[list[Any]]:
+        loader = self._loader
+        self._start_worker()
+        samples, size = iter(loader.dataset), loader.batch_size or 1
+        batches: Iterator[list[Any]] = iter(lambda: list(islice(samples, size)), [])
+        if loader.drop_last:
+            batches = (batch for batch in batches if len(batch) == size)
+        taken: list[list[Any]] = []
+        self._scan = Scan(loader).of_stream(batches, taken)
+        self._loaders.report(loader, self._scan)
+        return chain(taken, batches)
+
+    def _start_worker(self) -> None:
+        if self._loader.num_workers and self._loader.worker_init_fn:
+            self._loader.worker_init_fn(0)
+
+    @contextmanager
+    def _as_worker(self) -> Iterator[None]:
+        """Makes `get_worker_info` answer as it would in the only worker."""
+        if self._loader.num_workers:
+            worker._worker_info = worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=self._loader.dataset)
+        try:
+            yield
+        finally:
+            worker._worker_info = None
+
+
+def _length(sized: Any) -> int | None:
+    with suppress(TypeError, ValueError, NotImplementedError):
+        return len(sized)
+    return None

@@ -1,0 +1,149 @@
+"""The worker's entry for a script: sets the hollow device up, runs the script as Python would, and reports."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import importlib.util
+import json
+import os
+import runpy
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from .. import sources
+from ..faults import Untraceable, describe
+from ..startup import import_torch, limit_time
+from .session import Session
+
+if TYPE_CHECKING:
+    from .loops import Loops
+
+# Steps in a loop that cannot be shortened, after which the script is stopped.
+_MOST_UNWATCHED_STEPS = 100
+
+
+class _Stopped(BaseException):
+    """Ends a script that has shown all that it can."""
+
+
+def run(request_file: str) -> NoReturn:
+    with open(request_file, encoding="utf-8") as file:
+        session = Session(json.load(file))
+    worker = os.getpid()
+    try:
+        limit_time(session.request["seconds"])
+        session.enter("importing torch")
+        torch = import_torch()
+        build = {"torch": torch.__version__, "cuda": torch.version.cuda}
+        loops = _install(session)
+    except BaseException as error:
+        traceback.print_exc()
+        session.send("Failure", **describe(error, session.stage))
+        os._exit(0)
+    failure = _run_script(session)
+    signal.alarm(0)
+    # A process that the script has forked ends here too.
+    if os.getpid() == worker:
+        _report(session, loops, build, failure)
+    os._exit(0)
+
+
+def _install(session: Session) -> Loops:
+    from ..cuda_shim import use_cuda_kernels
+    from . import cuda_api, eager, generation, placement, rewrite, trainers
+    from .activity import Activity
+    from .device import ScriptDevice
+    from .loaders import Loaders
+    from .loops import Loops
+
+    session.device = ScriptDevice()
+    use_cuda_kernels()
+    cuda_api.install(session)
+    eager.install(session)
+    activity = Activity(session)
+    activity.install()
+    loops = Loops(session, activity)
+    activity.after_step = lambda: _stop_if_endless(session, loops)
+    loaders = Loaders(loops)
+    loaders.install()
+    trainers.install(loaders)
+    generation.install(session)
+    placement.install(session.device)
+    for name in (".external", "..libraries", "..recipes"):
+        if importlib.util.find_spec(name, __package__):
+            importlib.import_module(name, __package__).install(session)
+    sources.watch()
+    rewrite.install(loops, session.request["target"] if session.request["kind"] == "module" else None)
+    gc.freeze()
+    gc.enable()
+    return loops
+
+
+def _stop_if_endless(session: Session, loops: Loops) -> None:
+    loops.unwatched_steps = 0 if loops.active else loops.unwatched_steps + 1
+    if loops.unwatched_steps > _MOST_UNWATCHED_STEPS:
+        session.leave_out("all that follows the training loop, which could not be shortened", only_adds=True)
+        raise _Stopped
+
+
+def _run_script(session: Session) -> dict[str, Any] | None:
+    """Returns the fields of a `Failure` if the script does not end well."""
+    session.enter("loading")
+    try:
+        _execute(session.request)
+        for thread in threading.enumerate():
+            if not thread.daemon and thread is not threading.current_thread() and not session.device.ledger.sizes:
+                thread.join()
+    except _Stopped:
+        pass
+    except SystemExit as ending:
+        if ending.code not in (None, 0):
+            said = f"status {ending.code}" if isinstance(ending.code, int) else repr(str(ending.code)[:300])
+            problem = Untraceable(None, f"the script exited with {said}").with_traceback(ending.__traceback__)
+            return describe(problem, session.stage)
+    except BaseException as error:
+        traceback.print_exc()
+        return describe(error, session.stage)
+    return None
+
+
+def _execute(request: dict[str, Any]) -> None:
+    from .rewrite import compile_script
+
+    kind, target = request["kind"], request["target"]
+    sys.argv[:] = ["-c" if kind == "code" else target, *request["arguments"]]
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    if kind == "module":
+        sys.path.insert(0, os.getcwd())
+        runpy._run_module_as_main(target)  # type: ignore[attr-defined]
+    elif kind == "code":
+        sys.path.insert(0, "")
+        exec(compile_script(target, "<string>"), vars(main))
+    elif os.path.isdir(target):
+        sys.path.insert(0, target)
+        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+    else:
+        sys.path.insert(0, os.path.dirname(os.path.realpath(target)))
+        main.__file__ = os.path.abspath(target)
+        with open(target, "rb") as file:
+            source = file.read()
+        exec(compile_script(source, main.__file__), vars(main))
+
+
+def _report(session: Session, loops: Loops, build: dict[str, Any], failure: dict[str, Any] | None) -> None:
+    from .result import dry_run
+
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    result = dry_run(session, loops, build, failure)
+    if failure and not result["sizes"]:
+        session.send("Failure", **failure)
+    else:
+        session.send("Finished", run=result, dependencies=sources.dependencies())

@@ -1,0 +1,216 @@
+"""Compiles a script's code so that its loops, its counters' conditions and its guesses pass through the dry run.
+
+The files are not changed, and line numbers stay as they are.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import importlib.machinery
+import re
+import runpy
+from types import CodeType, SimpleNamespace
+from typing import Any
+
+from ..faults import is_own
+from . import guesses
+from .branches import Branches
+from .loops import Loops
+from .syntax import called_name, ends_loop, is_plain, within
+
+_HOOKS = "__gpuprobe__"
+_BUILTINS = {"int", "float", "min", "max", "range"}
+_SEE_THROUGH = {"enumerate", "tqdm", "zip", "track", "progress_bar"}
+_TRAINS = re.compile(r"backward|train|optimi[sz]e|update|learn|^step$|^fit$")
+_STEPS = re.compile(r"^_?step$|optimi[sz]|scaler|zero_grad|sync|backward")
+_ACCUMULATES = re.compile(r"acc|grad|micro|update|gas", re.IGNORECASE)
+_TRIMS = {"pop", "popleft", "clear"}
+_COUNTER = re.compile(r"step|iter|epoch|idx")
+# A decorator of these names compiles the function's bytecode, and would not know the hooks.
+_COMPILES = re.compile(r"jit|vectorize")
+# An installed module is rewritten if it loops over epochs or a loader.
+_TRAINING_LOOP = re.compile(rb"\n +(?:for [\w, ()]+ in|while) [^\n]*(?:epoch|loader)")
+# These have no such loop, or have theirs shortened through their own callbacks.
+_LEFT_ALONE = re.compile(
+    r"(torch|torchvision|transformers|accelerate|datasets|deepspeed|lightning|pytorch_lightning|lightning_fabric"
+    r"|numpy|scipy|sympy|pandas|sklearn|matplotlib|triton|jinja2|yaml|setuptools|pkg_resources|pip)(\.|$)"
+)
+
+
+def _hook(name: str, *arguments: Any) -> ast.Call:
+    function = ast.Attribute(ast.Name(_HOOKS, ast.Load()), name, ast.Load())
+    return ast.Call(function, [each if isinstance(each, ast.AST) else ast.Constant(each) for each in arguments], [])  # type: ignore[misc]
+
+
+def _words(node: ast.AST) -> set[str]:
+    return {getattr(each, "id", None) or getattr(each, "attr", "") for each in ast.walk(node)} - {""}
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, path: str, tree: ast.AST) -> None:
+        self._path = path
+        self._counters: set[str] = set()
+        # Whether the `if` whose test is being rewritten may step an optimizer.
+        self._may_step = False
+        for node in ast.walk(tree):
+            if isinstance(node, (ast.For, ast.AugAssign)):
+                self._counters |= _words(node.target) - {"self"}
+
+    def _place(self, node: Any) -> str:
+        return f"{self._path}:{node.lineno}"
+
+    def _counts(self, node: ast.AST) -> bool:
+        return is_plain(node) and any(word in self._counters or _COUNTER.search(word) for word in _words(node))
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        if any(_COMPILES.search(word) for each in node.decorator_list for word in _words(each)):
+            return node
+        return self.generic_visit(node)
+
+    def _loop_kind(self, node: ast.For | ast.While) -> bool | None:
+        """Whether the loop may train, or None for one that must run whole: it calls nothing, or it yields."""
+        inside = list(within(node.body))
+        names = {name for name in map(called_name, inside) if name}
+        if not names or any(isinstance(each, (ast.Yield, ast.YieldFrom, ast.Await)) for each in inside):
+            return None
+        return any(_TRAINS.search(name) for name in names - {"update"})
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        may_train = self._loop_kind(node)
+        self.generic_visit(node)
+        if may_train is None:
+            return node
+        holder: Any = None
+        inner: Any = node.iter
+        while called_name(inner) in _SEE_THROUGH and inner.args and not isinstance(inner.args[0], ast.Starred):
+            holder, inner = inner, inner.args[0]
+        if holder:
+            holder.args[0] = ast.copy_location(_hook("note_source", inner), inner)
+        node.iter = ast.copy_location(_hook("over", node.iter, self._place(node), may_train, bool(holder)), node.iter)
+        return node
+
+    def visit_While(self, node: ast.While) -> ast.AST:
+        may_train = self._loop_kind(node)
+        node.test = self._condition(node.test, "while")
+        self.generic_visit(node)
+        if may_train is None or node.orelse:
+            return node
+        leave = ast.copy_location(ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Break()], []), node.test)
+        turns = _hook("repeat", self._place(node), may_train)
+        return ast.copy_location(
+            ast.For(ast.Name("__gpuprobe_turn__", ast.Store()), turns, [leave, *node.body], []), node
+        )
+
+    def visit_If(self, node: ast.If) -> ast.AST:
+        trims = any(called_name(each) in _TRIMS or isinstance(each, ast.Delete) for each in within(node.body))
+        if "len" in _words(node.test) and (trims or any(isinstance(each, ast.Slice) for each in within(node.body))):
+            role = "trim"
+        else:
+            role = "exit" if ends_loop(node.body) else "branch"
+        self._may_step = any(_STEPS.search(called_name(each)) for each in within(node.body + node.orelse))
+        test, node.test = self.visit(self._condition(node.test, role)), ast.Constant(None)
+        self._may_step = False
+        self.generic_visit(node)
+        node.test = test
+        return node
+
+    def _condition(self, test: Any, role: str) -> Any:
+        if isinstance(test, ast.BoolOp):
+            test.values = [self._condition(each, role) for each in test.values]
+        elif isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            test.operand = self._remainder(test.operand, ast.Constant(0))
+        elif isinstance(test, ast.Compare) and len(test.ops) == 1 and not _is_remainder(test.left):
+            name = type(test.ops[0]).__name__
+            if name in ("Gt", "GtE", "Lt", "LtE", "Eq") and (self._counts(test) or (role == "trim" and is_plain(test))):
+                place = f"{self._place(test)}:{test.col_offset}"
+                return ast.copy_location(_hook("compare", place, role, name, test.left, test.comparators[0]), test)
+        return self._remainder(test, ast.Constant(0))
+
+    def _remainder(self, node: Any, wanted: ast.expr) -> Any:
+        if not (_is_remainder(node) and self._counts(node.left) and is_plain(wanted)):
+            return node
+        place = f"{self._place(node)}:{node.col_offset}"
+        may_step = self._may_step or any(map(_ACCUMULATES.search, _words(node.right)))
+        return ast.copy_location(_hook("remainder", place, node.left, node.right, wanted, may_step), node)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        if len(node.ops) == 1 and isinstance(node.ops[0], (ast.Eq, ast.NotEq)):
+            node.left = self._remainder(node.left, node.comparators[0])
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.func, ast.Name) and node.func.id in _BUILTINS:
+            node.func, node.args = _hook("call_builtin").func, [node.func, *node.args]
+        elif called_name(node) in ("append", "extend") and isinstance(node.func, ast.Attribute) and len(node.args) == 1:
+            # Only a name or an attribute is evaluated a second time.
+            is_name = all(isinstance(each, (ast.Name, ast.Attribute, ast.Load)) for each in ast.walk(node.func.value))
+            if not isinstance(node.args[0], ast.Starred):
+                node.args = [ast.copy_location(_hook("keep", node.args[0], node.func.value if is_name else None), node)]
+        return node
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Add) and not isinstance(node.value, ast.Constant):
+            node.value = ast.copy_location(_hook("keep", node.value), node)
+        return node
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.targets[0], ast.Subscript) and not isinstance(node.value, ast.Constant):
+            node.value = ast.copy_location(_hook("keep", node.value), node)
+        return node
+
+
+def _is_remainder(node: ast.AST) -> bool:
+    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod)
+
+
+def compile_script(source: bytes | str, path: str) -> CodeType:
+    tree = ast.parse(source, path)
+    return compile(ast.fix_missing_locations(_Rewriter(path, tree).visit(tree)), path, "exec", dont_inherit=True)  # type: ignore[no-any-return]
+
+
+def install(loops: Loops, main_module: str | None) -> None:
+    """From here on, the job's own modules and those that hold training loops are rewritten as they are imported."""
+    branches = Branches(loops)
+    hooks = SimpleNamespace(
+        over=loops.over,
+        repeat=loops.repeat,
+        note_source=loops.note_source,
+        keep=loops.keepers.note,
+        remainder=branches.remainder,
+        compare=branches.compare,
+        call_builtin=guesses.call_builtin,
+    )
+    setattr(builtins, _HOOKS, hooks)
+    loader_class: Any = importlib.machinery.SourceFileLoader
+    get_code, code_from_file = loader_class.get_code, runpy._get_code_from_file  # type: ignore[attr-defined]
+
+    def get_rewritten(loader: Any, name: str) -> Any:
+        path = loader.path
+        is_main = name in (main_module, f"{main_module}.__main__")
+        if is_main or (is_own(path) and not name.startswith("torch.")):
+            return compile_script(loader.get_data(path), path)
+        if (
+            "-packages/" in path
+            and not _LEFT_ALONE.match(name)
+            and _TRAINING_LOOP.search(text := loader.get_data(path))
+        ):
+            return compile_script(text, path)
+        return get_code(loader, name)
+
+    def rewritten_from_file(*args: Any) -> Any:
+        found = code_from_file(*args)
+        path = args[-1]
+        if not str(path).endswith(".py"):
+            return found
+        with open(path, "rb") as file:
+            code = compile_script(file.read(), str(path))
+        # Before Python 3.12, the path comes back too.
+        return (code, *found[1:]) if isinstance(found, tuple) else code
+
+    loader_class.get_code = get_rewritten
+    runpy._get_code_from_file = rewritten_from_file  # type: ignore[attr-defined]
