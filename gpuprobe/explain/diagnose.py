@@ -6,21 +6,24 @@ import gzip
 import os
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuprobe.errors import InputError
 from gpuprobe.explain.causes import DESCRIPTIONS, HARDWARE, UNKNOWN, Cause
 from gpuprobe.explain.findings import Finding, Hit, Log, Weight
-from gpuprobe.explain.gpu_state import Scene, from_exit_status, sharpened
+from gpuprobe.explain.gpu_state import GpuState, from_exit_status, reordered
+from gpuprobe.explain.named_settings import missing_from, settings_named
 from gpuprobe.explain.scan import Readable, scan
 from gpuprobe.explain.signatures import SIGNATURES
 
-__all__ = ["Explanation", "Scene", "explain_file", "explain_stream"]
+__all__ = ["Explanation", "GpuState", "explain_file", "explain_stream"]
 
 MOST_ALTERNATIVES = 3
 MOST_QUOTES = 5
+MOST_STEPS = 3
 # The first bytes of xz, zstd, zip and bzip2 files.
 _OTHER_ARCHIVES = (b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04", b"BZh91A")
 
@@ -50,22 +53,39 @@ class _Event(NamedTuple):
         return self.hit.line if self.hit else float("inf")
 
 
-def explain_file(path: str | os.PathLike[str], scene: Scene | None = None) -> Explanation:
+class _Unzipped:
+    """A gzipped log as far as it can be read: a job that is killed leaves one with no end."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._started = gzip.GzipFile(fileobj=file), False
+
+    def read(self, size: int, /) -> bytes:
+        try:
+            block = self._file.read1(size)
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            if not self._started:
+                raise
+            return b""
+        self._started = True
+        return block
+
+
+def explain_file(path: str | os.PathLike[str], state: GpuState | None = None) -> Explanation:
     """The cause behind the log in a file, which may be gzipped; `-` is standard input."""
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
             head = file.peek(6)
             if head.startswith(_OTHER_ARCHIVES):
                 raise InputError("is compressed, and not by gzip; unpack it into `gpuprobe explain -`", file=path)
-            return explain_stream(gzip.GzipFile(fileobj=file) if head.startswith(b"\x1f\x8b") else file, scene)
+            return explain_stream(_Unzipped(file) if head.startswith(b"\x1f\x8b") else file, state)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot be read: {getattr(error, 'strerror', None) or error}", file=path) from None
 
 
-def explain_stream(stream: Readable, scene: Scene | None = None) -> Explanation:
+def explain_stream(stream: Readable, state: GpuState | None = None) -> Explanation:
     """The cause behind the log in a binary stream, which is read to its end in bounded memory."""
     events = list(_events(scan(stream, SIGNATURES)))
-    if scene and (ending := from_exit_status(scene)):
+    if state and (ending := from_exit_status(state)):
         events.append(_Event(ending, None))
     if not events:
         reasoning = "The log has no GPU, driver or memory error that gpuprobe knows."
@@ -74,7 +94,24 @@ def explain_stream(stream: Readable, scene: Scene | None = None) -> Explanation:
     events.sort(key=lambda event: (event.survived, -event.finding.weight, event.line))
     lead = events[0]
     rivals = [event for event in events[1:] if _disputes(event, lead)]
-    return _explanation(sharpened(lead.finding, scene) if scene else lead.finding, lead, rivals)
+    explanation = _explanation(reordered(lead.finding, state) if state else lead.finding, lead, rivals)
+    return replace(
+        explanation, advice=_advice(explanation, [event for event in events if event.survived == lead.survived])
+    )
+
+
+def _advice(explanation: Explanation, events: list[_Event]) -> tuple[str, ...]:
+    """The usual next step, with any setting that the log's own messages about this cause ask to have changed."""
+    advice = list(explanation.advice)
+    for event in events:
+        if not event.hit or explanation.cause not in event.finding.causes:
+            continue
+        named = settings_named(event.hit.quote)
+        if missing_from(" ".join(advice), named) and event.finding.step and event.finding.step not in advice:
+            advice.insert(0, event.finding.step)  # An engine's own words follow the framework's, and know more.
+        if missing := missing_from(" ".join(advice), named):
+            advice.append(f"The message itself says to change {' or '.join(missing)}.")
+    return tuple(advice[:MOST_STEPS])
 
 
 def _events(log: Log) -> Iterator[_Event]:

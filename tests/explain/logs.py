@@ -6,8 +6,8 @@ from typing import NamedTuple
 from gpuprobe.explain.diagnose import explain_stream
 
 
-def explain(log, scene=None):
-    return explain_stream(io.BytesIO(log if isinstance(log, bytes) else log.encode()), scene)
+def explain(log, state=None):
+    return explain_stream(io.BytesIO(log if isinstance(log, bytes) else log.encode()), state)
 
 
 def torch_oom(request, total, free, tensors, slack, processes="", runtime="CUDA"):

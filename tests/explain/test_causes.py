@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from gpuprobe.explain.diagnose import Scene
+from gpuprobe.explain.diagnose import GpuState
 from gpuprobe.units import GIB
 from tests.explain import logs
 from tests.explain.logs import CASES, explain
@@ -72,11 +72,13 @@ def test_a_later_unrelated_failure_leaves_it_open():
 
 
 def card(free, own, others):
-    return Scene(total_bytes=16 * GIB, free_bytes=int(free * GIB), own_bytes=int(own * GIB), others_bytes=others * GIB)
+    return GpuState(
+        total_bytes=16 * GIB, free_bytes=int(free * GIB), own_bytes=int(own * GIB), others_bytes=others * GIB
+    )
 
 
 @pytest.mark.parametrize(
-    ("log", "scene", "cause", "certain"),
+    ("log", "state", "cause", "certain"),
     [
         (logs.CUBLAS, card(0.1, 0.9, 15), "other_process", False),
         (logs.CUBLAS, card(14, 2, 0), "program_bug", False),
@@ -86,14 +88,14 @@ def card(free, own, others):
         (logs.CAFFE, card(0.1, 15.9, 0), "out_of_memory", False),
         (logs.UNACCOUNTED, card(0.1, 15.9, 0), "framework_preallocation", False),
         (logs.KERNEL_ASSERT, card(0.1, 0.9, 15), "program_bug", True),
-        (logs.CUBLAS, Scene(), "out_of_memory", False),
-        ("", Scene(exit_status=-9), "host_memory", False),
-        ("", Scene(exit_status=137), "host_memory", False),
-        ("", Scene(exit_status=1), "unknown", False),
+        (logs.CUBLAS, GpuState(), "out_of_memory", False),
+        ("", GpuState(exit_status=-9), "host_memory", False),
+        ("", GpuState(exit_status=137), "host_memory", False),
+        ("", GpuState(exit_status=1), "unknown", False),
     ],
 )
-def test_what_the_card_held_sharpens_the_answer(log, scene, cause, certain):
-    answer = explain(log, scene)
+def test_what_the_card_held_sharpens_the_answer(log, state, cause, certain):
+    answer = explain(log, state)
     assert (answer.cause, answer.certain) == (cause, certain)
 
 

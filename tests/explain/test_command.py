@@ -38,7 +38,7 @@ def test_a_log_with_no_cause_cannot_tell():
 
 @pytest.mark.parametrize(
     ("content", "problem"),
-    [(None, "No such file"), (gzip.compress(b"log" * 99)[:-9], "cannot be read"), (lzma.compress(b"log"), "unpack it")],
+    [(None, "No such file"), (gzip.compress(b"log" * 99)[:11], "cannot be read"), (lzma.compress(b"log"), "unpack it")],
     ids=["missing", "cut-short", "xz"],
 )
 def test_a_file_that_cannot_be_read(tmp_path, content, problem):
@@ -48,3 +48,12 @@ def test_a_file_that_cannot_be_read(tmp_path, content, problem):
     status, answer = gpuprobe_json("explain", path)
     assert (status, answer["file"]) == (2, str(path))
     assert problem in answer["error"]
+
+
+@pytest.mark.parametrize("lost", [1, 9, 200])
+def test_a_gzipped_log_that_was_cut_off_is_read_as_far_as_it_goes(tmp_path, lost):
+    later = "".join(f"rank {number * 7919} is shutting down\n" for number in range(300))
+    path = tmp_path / "job.log.gz"
+    path.write_bytes(gzip.compress(f"{logs.CROWDED}\n{later}".encode())[:-lost])
+    status, answer = gpuprobe_json("explain", path)
+    assert (status, answer["cause"]) == (0, "other_process")

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuprobe.explain.causes import DESCRIPTIONS
-from gpuprobe.explain.diagnose import Scene, explain_stream
+from gpuprobe.explain.diagnose import GpuState, explain_stream
 from gpuprobe.explain.scan import BLOCK, LONGEST_MESSAGE, LONGEST_QUOTE
 from gpuprobe.explain.signatures import SIGNATURES
 from gpuprobe.explain.wording import pattern, required_words
@@ -143,9 +143,9 @@ SIZES = st.none() | st.integers(0, 2**40)
 
 
 @settings(max_examples=300)
-@given(damaged_logs() | st.binary(), st.none() | st.builds(Scene, SIZES, SIZES, SIZES, SIZES, st.integers(-15, 255)))
-def test_any_bytes_get_an_answer(data, scene):
-    answer = explain(data, scene)
+@given(damaged_logs() | st.binary(), st.none() | st.builds(GpuState, SIZES, SIZES, SIZES, SIZES, st.integers(-15, 255)))
+def test_any_bytes_get_an_answer(data, state):
+    answer = explain(data, state)
     assert answer.cause in DESCRIPTIONS
     assert not (answer.certain and (answer.alternatives or not answer.evidence or answer.cause == "unknown"))
     assert all(len(quote) <= LONGEST_QUOTE + 3 for quote in answer.evidence)

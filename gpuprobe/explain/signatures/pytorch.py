@@ -6,7 +6,8 @@ import re
 from typing import NamedTuple
 
 from gpuprobe.explain.causes import BUG, DRIVER, FRAGMENTS, HOST, MEMORY, NEIGHBOUR, POOL, Cause
-from gpuprobe.explain.findings import Finding, Hit, Log, Weight, present, says
+from gpuprobe.explain.findings import Finding, Hit, Log, Signature, Weight, present, says
+from gpuprobe.explain.signatures import xpu
 from gpuprobe.explain.signatures.pools import pool_user
 from gpuprobe.explain.signatures.requests import CHECK_SHAPES, LARGEST_OVERHEAD, impossible, refused
 from gpuprobe.explain.wording import amount
@@ -22,6 +23,7 @@ ORDINARY_SLACK = 512 * MIB
 ORDINARY_OUTSIDE = 1536 * MIB
 
 _EXPANDABLE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (before torch 2.1, max_split_size_mb:128)."
+_ALLOCATOR_VARIABLE = re.compile(r"PYTORCH_(?:[A-Z]+_)?ALLOC_CONF")
 
 
 class _Card(NamedTuple):
@@ -77,7 +79,20 @@ def _size(text: str) -> int | None:
         return None
 
 
-def _accounted(hit: Hit, log: Log) -> Finding:
+def _accounted(hit: Hit, log: Log) -> Finding | None:
+    if _is_near(hit, log, xpu.OUT_OF_MEMORY):
+        return None
+    finding = _from_account(hit, log)
+    # Each build names the variable that it reads.
+    named = _ALLOCATOR_VARIABLE.search(hit.quote)
+    return finding._replace(step=_ALLOCATOR_VARIABLE.sub(named[0], finding.step)) if named and finding.step else finding
+
+
+def _is_near(hit: Hit, log: Log, signature: Signature) -> bool:
+    return any(abs(other.line - hit.line) <= 1 for other in log.hits.get(signature, ()))
+
+
+def _from_account(hit: Hit, log: Log) -> Finding:
     card = _card(hit)
     account = (
         f"PyTorch asked for {format_size(card.request)} with {format_size(card.free)} free of "
@@ -160,7 +175,7 @@ def _held_by(card: _Card, causes: tuple[Cause, ...], weight: Weight, account: st
 
 
 def _without_account(hit: Hit, log: Log) -> Finding | None:
-    if any(abs(full.line - hit.line) <= 1 for full in log.hits.get(_ACCOUNTED, ())):
+    if _is_near(hit, log, _ACCOUNTED) or _is_near(hit, log, xpu.OUT_OF_MEMORY):
         return None
     return refused("PyTorch", hit.figures["request"])
 

@@ -1,27 +1,15 @@
-"""vLLM and llama.cpp."""
+"""vLLM."""
 
 from __future__ import annotations
 
 import re
 
-from gpuprobe.explain.causes import BUFFER, HOST, MEMORY, NEIGHBOUR, POOL
-from gpuprobe.explain.findings import Finding, Hit, Log, Weight, context, says
-from gpuprobe.explain.signatures.requests import LARGEST_OVERHEAD, PLAUSIBLY_WHOLE, impossible, refused
+from gpuprobe.explain.causes import MEMORY, NEIGHBOUR, POOL
+from gpuprobe.explain.findings import Finding, Hit, Log, Weight, says
+from gpuprobe.explain.signatures.requests import LARGEST_OVERHEAD
 from gpuprobe.units import GIB, format_size
 
-# The least that Vulkan lets a driver give as its largest allocation.
-SMALLEST_VULKAN_LIMIT = GIB
-
 _LARGER_POOL = "raise --gpu-memory-utilization, quantize the model, or add GPUs with --tensor-parallel-size."
-_SMALLER_LOAD = "Offload fewer layers (-ngl), shorten the context (-c), or use a smaller quantization."
-_NO_RAM = Finding(
-    Weight.STATED,
-    (HOST,),
-    "The host had too little RAM for the model.",
-    "Shorten the context (-c), use a smaller quantization, or offload more layers to the GPU (-ngl).",
-)
-
-_FREE_AT_START = context(r"using device \w+ \(~\) - {free} free")
 
 
 def _share_not_free(hit: Hit, log: Log) -> Finding | None:
@@ -53,25 +41,7 @@ def _cache_too_small(hit: Hit, log: Log) -> Finding:
     return Finding(Weight.STATED, (MEMORY, POOL, NEIGHBOUR), meaning, f"{shorter}; or {_LARGER_POOL}")
 
 
-def _buffer_refused(hit: Hit, log: Log) -> Finding:
-    request, start = hit.figures["request"], log.last(_FREE_AT_START)
-    if not start:
-        return refused("llama.cpp", request, _SMALLER_LOAD)
-    meaning = f"llama.cpp was refused {format_size(request)}; {format_size(start.figures['free'])} was free at start."
-    weight = Weight.STATED if start.figures["free"] >= PLAUSIBLY_WHOLE else Weight.POINTED
-    return impossible(request) or Finding(weight, (MEMORY, NEIGHBOUR), meaning, _SMALLER_LOAD, (start,))
-
-
-def _vulkan_refused(hit: Hit, log: Log) -> Finding:
-    request = hit.figures["request"]
-    if request < SMALLEST_VULKAN_LIMIT:
-        return refused("Vulkan", request, _SMALLER_LOAD)
-    meaning = f"Vulkan refused one buffer of {format_size(request)}. Drivers allow 1 to 4 GiB, whatever is free."
-    return Finding(Weight.POINTED, (MEMORY, BUFFER, NEIGHBOUR), meaning, _SMALLER_LOAD)
-
-
 SIGNATURES = (
-    _FREE_AT_START,
     says(
         _share_not_free,
         r"Free memory on device [\w:]* \([\d./\n]{3,24} GiB\) on startup is less than desired GPU memory utilization "
@@ -95,9 +65,9 @@ SIGNATURES = (
     ),
     says(
         Finding(
-            Weight.POINTED,
+            Weight.STATED,
             (MEMORY, POOL),
-            "vLLM's pool left too little of the card for warming up.",
+            "vLLM found its share of the card free and made its cache, and that left too little for warming up.",
             "Lower --max-num-seqs or --gpu-memory-utilization.",
         ),
         "out of memory occurred when warming up",
@@ -105,33 +75,5 @@ SIGNATURES = (
     says(
         Finding(Weight.POINTED, (NEIGHBOUR,), "Another process changed the card's free memory while vLLM measured it."),
         r"Error in memory profiling\. Initial free memory",
-    ),
-    says(_buffer_refused, r"allocating {request} on device [\d:]* (?:cuda|hip)Malloc failed"),
-    says(_vulkan_refused, "Device memory allocation of size {#request} failed"),
-    says(
-        Finding(
-            Weight.DECISIVE,
-            (BUFFER,),
-            "One buffer is larger than this Vulkan device allows, however much memory is free.",
-            "Lower the micro-batch (-ub) or the context (-c), or turn on flash attention (-fa).",
-        ),
-        "Requested buffer size exceeds device (?:memory allocation|buffer size) limit",
-    ),
-    says(
-        Finding(Weight.POINTED, (MEMORY, NEIGHBOUR, BUFFER), "The device had no memory for a buffer.", _SMALLER_LOAD),
-        r"(?:failed|unable) to allocate (?:CUDA|ROCm|Vulkan|SYCL|Metal)\d* buffer",
-        "ErrorOutOfDeviceMemory",
-        "VK_ERROR_OUT_OF_DEVICE_MEMORY",
-    ),
-    says(
-        _NO_RAM,
-        r"(?:failed|unable) to allocate CPU\w{0,10} buffer",
-        "ggml_backend_cpu_buffer_type_alloc_buffer: failed to allocate",
-    ),
-    # Pinning can fail with RAM to spare, and Ollama's figure is its own forecast.
-    says(
-        _NO_RAM._replace(weight=Weight.POINTED),
-        r"(?:failed|unable) to allocate \w{3,8}_Host buffer",
-        "model requires more system memory",
     ),
 )
