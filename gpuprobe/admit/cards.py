@@ -2,6 +2,7 @@
 
 That is the total which CUDA or HIP reports, after the driver's reserve and ECC. It moves by up to 2% between driver
 releases, so these are at the low end. Where one name is sold in several sizes, the bare name means the first listed.
+A card with no public log of its own has the figure of one with the same memory and generation.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ class Card(NamedTuple):
     architecture: str
     usable_gib: float
     aliases: tuple[str, ...] = ()
+    # It shares the host's memory.
+    unified: bool = False
 
 
 CARDS = (
@@ -32,16 +35,29 @@ CARDS = (
     Card("L4", "sm_89", 21.95),
     Card("L40", "sm_89", 44.31),
     Card("L40S", "sm_89", 44.31),
+    Card("L20", "sm_89", 44.31),
     Card("H100", "sm_90", 79.1, ("H800",)),
     Card("H100 NVL", "sm_90", 93.0),
-    Card("GH200", "sm_90", 94.5),
+    # These names count the CPU's memory.
+    Card("GH200", "sm_90", 94.5, ("GH200-480GB", "GH200-120GB")),
+    Card("GH200-144GB", "sm_90", 139.7),
     Card("H20", "sm_90", 95.0),
-    Card("H200", "sm_90", 139.7, ("H200 NVL", "H200-141GB")),
+    Card("H200", "sm_90", 139.7, ("H200 NVL", "H200-141GB", "H20-3e")),
     Card("B200", "sm_100", 178.34, ("B200-192GB",)),
+    Card("GB200", "sm_100", 184.31),
+    Card("B300", "sm_103", 267.69, ("B300-288GB",)),
+    Card("GB10", "sm_121", 119.56, ("DGX Spark",), unified=True),
+    Card("RTX A2000", "sm_86", 5.66),
+    Card("RTX A2000-12GB", "sm_86", 11.63),
     Card("RTX A4000", "sm_86", 15.6),
+    Card("RTX A4500", "sm_86", 19.56),
     Card("RTX A5000", "sm_86", 23.55),
     Card("RTX A6000", "sm_86", 47.4),
+    Card("RTX 2000 Ada", "sm_89", 15.57),
+    Card("RTX 4000 Ada", "sm_89", 19.55, ("RTX 4000 SFF Ada",)),
+    Card("RTX 5000 Ada", "sm_89", 31.48),
     Card("RTX 6000 Ada", "sm_89", 47.37),
+    Card("RTX PRO 4500", "sm_120", 31.35),
     Card("RTX PRO 6000", "sm_120", 94.97),
     Card("GTX 780 Ti", "sm_35", 2.95),
     Card("GTX 1060", "sm_61", 5.92),
@@ -68,29 +84,58 @@ CARDS = (
     Card("RTX 4070 Ti", "sm_89", 11.6),
     Card("RTX 4070 Ti Super", "sm_89", 15.57),
     Card("RTX 4080", "sm_89", 15.57, ("RTX 4080 Super",)),
-    Card("RTX 4090", "sm_89", 23.52),
+    Card("RTX 4090", "sm_89", 23.52, ("RTX 4090 D",)),
     Card("RTX 5060", "sm_120", 7.52),
     Card("RTX 5060 Ti-8GB", "sm_120", 7.52, ("RTX 5060 Ti",)),
     Card("RTX 5060 Ti-16GB", "sm_120", 15.46),
     Card("RTX 5070", "sm_120", 11.5),
     Card("RTX 5070 Ti", "sm_120", 15.46),
     Card("RTX 5080", "sm_120", 15.46),
-    Card("RTX 5090", "sm_120", 31.35),
-    Card("MI50", "gfx906", 15.98),
+    Card("RTX 5090", "sm_120", 31.35, ("RTX 5090 D",)),
+    Card("GTX 1650", "sm_75", 3.63, ("GTX 1650 Ti",)),
+    Card("RTX 3050 Laptop", "sm_86", 3.68, ("RTX 3050 Ti Laptop",)),
+    Card("RTX 3050 6GB Laptop", "sm_86", 5.66),
+    Card("RTX 3060 Laptop", "sm_86", 5.66),
+    Card("RTX 3070 Laptop", "sm_86", 7.66, ("RTX 3070 Ti Laptop",)),
+    Card("RTX 3080 Laptop", "sm_86", 7.66),
+    Card("RTX 3080 Ti Laptop", "sm_86", 15.6),
+    Card("RTX 4050 Laptop", "sm_89", 5.64),
+    Card("RTX 4060 Laptop", "sm_89", 7.62),
+    Card("RTX 4070 Laptop", "sm_89", 7.62),
+    Card("RTX 4080 Laptop", "sm_89", 11.6),
+    Card("RTX 4090 Laptop", "sm_89", 15.57),
+    Card("RTX 5060 Laptop", "sm_120", 7.52, ("RTX 5050 Laptop",)),
+    Card("RTX 5070 Laptop", "sm_120", 7.52),
+    Card("RTX 5070 Ti Laptop", "sm_120", 11.5),
+    Card("RTX 5080 Laptop", "sm_120", 15.46),
+    Card("RTX 5090 Laptop", "sm_120", 23.42),
+    Card("MI50", "gfx906", 15.98, ("MI50/MI60", "Radeon VII")),
+    Card("MI50-32GB", "gfx906", 31.98, ("MI60",)),
     Card("MI100", "gfx908", 31.98),
     Card("MI210", "gfx90a", 63.98),
     # Each of the two dies of an MI250 is a device of its own.
     Card("MI250", "gfx90a", 63.98),
-    Card("MI250X", "gfx90a", 63.98),
+    Card("MI250X", "gfx90a", 63.98, ("MI250X/MI250",)),
+    # Of its 128 GiB, HIP may take this much unless the kernel's limit is raised.
+    Card("MI300A", "gfx942", 96.0, ("MI300A-128GB",), unified=True),
     Card("MI300X", "gfx942", 191.45),
     Card("MI325X", "gfx942", 255.98),
+    Card("MI350X", "gfx950", 287.98),
     Card("MI355X", "gfx950", 287.98),
     Card("RX Vega 64", "gfx900", 7.98, ("RX Vega 56",)),
     Card("Vega Frontier Edition", "gfx900", 15.98, ("Vega FE",)),
     Card("RX 6600", "gfx1032", 7.98),
+    Card("RX 6700 XT", "gfx1031", 11.98, ("RX 6750 XT",)),
     Card("RX 6800 XT", "gfx1030", 15.98, ("RX 6800", "RX 6900 XT")),
+    Card("RX 7600", "gfx1102", 7.98),
+    Card("RX 7600 XT", "gfx1102", 15.98),
+    Card("RX 7700 XT", "gfx1101", 11.98),
+    Card("RX 7900 GRE", "gfx1100", 15.98),
     Card("RX 7800 XT", "gfx1101", 15.98),
     Card("RX 7900 XT", "gfx1100", 19.98),
     Card("RX 7900 XTX", "gfx1100", 23.98),
     Card("RX 9070 XT", "gfx1201", 15.92, ("RX 9070",)),
+    Card("R9700", "gfx1201", 31.86, ("AI PRO R9700",)),
+    # With ECC on, as it is sold.
+    Card("W7900", "gfx1100", 44.98, ("PRO W7900", "PRO W7900 Dual Slot")),
 )

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gpuprobe.admit.cards import CARDS, Card
 from gpuprobe.admit.decide import Policy, decide
+from gpuprobe.backends.registry import vendor_of_architecture
 from gpuprobe.errors import InputError
 from gpuprobe.footprint import GENERIC_CARD, Footprint
 from gpuprobe.job.spec import Job
@@ -19,7 +20,10 @@ from gpuprobe.text import did_you_mean, fold
 from gpuprobe.units import GIB, MIB, format_size, parse_size
 
 # Words of a driver's name for a card that say nothing of its memory.
-_FILLER = r"nvidia|geforce|tesla|amd|radeon|instinct|generation|sxm[2-5]?(?=\b|_)|pcie|hbm\de?|oam|[rg]tx|rx"
+_FILLER = (
+    r"nvidia|geforce|tesla|amd|radeon|instinct|intel|generation|blackwell|(?:server|workstation) edition|max-q|"
+    r"\((?:r|tm)\)|graphics|accelerator|gpu|sxm\d?(?=\b|_)|pcie|hbm\de?|oam|[rg]tx|rx|\b(?:vf|hf|ac)\b"
+)
 
 
 def what_if(name: str, count: int = 1, free: int | None = None, host_memory: int | None = None) -> Snapshot:
@@ -59,7 +63,7 @@ def device_of(card: Card, free: int | None = None) -> Device:
         )
     free = total if free is None else free
     total = max(total, free)
-    vendor = "amd" if card.architecture.startswith("gfx") else "nvidia"
+    vendor = vendor_of_architecture(card.architecture)
     return Device(
         uuid="what-if-0",
         index=0,
@@ -69,6 +73,7 @@ def device_of(card: Card, free: int | None = None) -> Device:
         total_bytes=total,
         free_bytes=free,
         used_bytes=total - free,
+        unified_memory=card.unified,
         healthy=True,
         compute_mode="default",
         limits=documented_limits(vendor, card.architecture, total),
@@ -77,7 +82,7 @@ def device_of(card: Card, free: int | None = None) -> Device:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"(?<=\d)gi?b$", "g", fold(re.sub(_FILLER, "", name.lower())))
+    return re.sub(r"(?<=\d)gi?b$", "g", fold(re.sub(_FILLER, "", name.lower().replace("_", " "))))
 
 
 def _named_card(name: str) -> Card | None:

@@ -23,6 +23,20 @@ def test_every_name_finds_its_own_card(card):
         ("NVIDIA H100 80GB HBM3", "H100"),
         ("Tesla V100-PCIE-32GB", "V100-32GB"),
         ("AMD Instinct MI300X", "MI300X"),
+        ("AMD Instinct MI300X VF", "MI300X"),
+        ("AMD Instinct MI250X/MI250", "MI250X"),
+        ("AMD Instinct MI50 32GB", "MI50-32GB"),
+        ("AMD Instinct MI300A Accelerator", "MI300A"),
+        ("AMD Radeon AI PRO R9700", "R9700"),
+        ("AMD Radeon Pro W7900", "W7900"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTX PRO 6000"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "RTX PRO 6000"),
+        ("NVIDIA RTX 5000 Ada Generation", "RTX 5000 Ada"),
+        ("NVIDIA GH200 480GB", "GH200"),
+        ("NVIDIA GH200 144G HBM3e", "GH200-144GB"),
+        ("NVIDIA B300 SXM6 AC", "B300"),
+        ("NVIDIA_A100_80GB_PCIe", "A100-80GB"),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", "RTX 4090 Laptop"),
     ],
 )
 def test_names_as_drivers_and_people_write_them(typed, name):
@@ -58,7 +72,7 @@ def test_mistakes(options, says):
 def test_estimate_lists_exactly_the_cards_that_preflight_accepts():
     job = {"memory": "30GiB"}
     listed = gpuprobe.estimate(job).cards
-    assert listed[0] == "RTX 5090"
+    assert listed[0] in ("RTX 5090", "RTX PRO 4500")
     assert set(listed) == {card.name for card in CARDS if gpuprobe.preflight(job, gpu=card.name)}
 
 
