@@ -229,10 +229,10 @@ def _as_job(job: JobLike, allow_network: bool, sandbox: bool) -> Job:
 def _environment_of(job: Job) -> Mapping[str, str]:
     """Ours, as the command's own prefixes change it: `CUDA_VISIBLE_DEVICES=1 python train.py` gets GPU 1."""
     if job.command:
-        from gpuprobe.job.command import command_of
+        from gpuprobe.launch.command import own_choice_of_devices
 
-        with suppress(InputError):
-            return command_of(job).environment()
+        if (chosen := own_choice_of_devices(job.command)) is not None:
+            return chosen
     return os.environ
 
 

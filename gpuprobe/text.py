@@ -76,3 +76,11 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     by_folded = {fold(choice): choice for choice in choices}
     close = difflib.get_close_matches(fold(word[:100]), by_folded, n=1, cutoff=0.7)
     return f"; did you mean '{by_folded[close[0]]}'?" if close else ""
+
+
+def as_utf8(text: str) -> str:
+    """Text that can be stored. The bytes of a file name that is not UTF-8 are spelled out, as `\\xff`."""
+    try:
+        return os.fsencode(text).decode(errors="backslashreplace") if not text.isprintable() else text
+    except UnicodeEncodeError:
+        return text.encode(errors="backslashreplace").decode()

@@ -19,6 +19,7 @@ shift
 # One task a node sees all of that node's share, through the variables and the cgroup that Slurm sets up.
 # srun ends with its tasks' highest status: 1 rejected, 2 wrong job file, 3 cannot tell.
 srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --label --kill-on-bad-exit=0 \
-    gpuprobe preflight "$job" --set "gpus=${SLURM_GPUS_ON_NODE:?the job has no GPUs; give --gpus-per-node}" || exit
+    gpuprobe preflight "$job" --set "nodes=$SLURM_JOB_NUM_NODES" \
+    --set "gpus=${SLURM_GPUS_ON_NODE:?the job has no GPUs; give --gpus-per-node}" || exit
 
 exec srun "$@"

@@ -7,13 +7,14 @@ import time
 import click
 from msgspec.structs import asdict
 
+from gpuprobe.admit.sizing import resolved
 from gpuprobe.cli import options
+from gpuprobe.cli.job_command import JobCommand, read_job
 from gpuprobe.cli.output import echo, print_json, table, warn, width, wrap
 from gpuprobe.errors import CannotTellError, InputError
-from gpuprobe.job.load import load_job
 from gpuprobe.launch.history import Forget, Run, append, read_history
 from gpuprobe.launch.history_file import history_path
-from gpuprobe.launch.learning import job_digest
+from gpuprobe.launch.identity import job_digest
 from gpuprobe.text import printable
 from gpuprobe.units import format_size
 
@@ -22,13 +23,19 @@ _ALIGN = "<<<>><"
 _LONGEST_CARD, _SHORTEST_NAME = 15, 8
 
 
-@click.command("history", short_help="List your measured runs.")
-@click.argument("job_file", metavar="[JOB]", required=False, type=click.Path(readable=False))
+@click.command("history", cls=JobCommand, short_help="List your measured runs.")
 @options.set_option
 @click.option("--last", type=click.IntRange(min=1), metavar="N", help="Only the latest N runs; without --json, 20.")
 @click.option("--forget", is_flag=True, help="Make preflight disregard JOB's runs so far.")
 @options.json_option
-def command(job_file: str | None, overrides: tuple[str, ...], last: int | None, forget: bool, as_json: bool) -> int:
+def command(
+    job_file: str | None,
+    words: tuple[str, ...],
+    overrides: tuple[str, ...],
+    last: int | None,
+    forget: bool,
+    as_json: bool,
+) -> int:
     """List the runs that `gpuprobe run` has measured for you, or one job's, oldest first.
 
     Preflight learns from those that finished or ran out of memory.
@@ -38,9 +45,10 @@ def command(job_file: str | None, overrides: tuple[str, ...], last: int | None, 
       gpuprobe history
       gpuprobe history job.yaml --forget
     """
-    if job_file is None and (forget or overrides):
-        raise InputError("needs a job file", key="--forget" if forget else "--set")
-    job = job_digest(load_job(job_file, overrides)) if job_file is not None else None
+    named = job_file is not None or bool(words)
+    if not named and (forget or overrides):
+        raise InputError("needs a job file or a command", key="--forget" if forget else "--set")
+    job = job_digest(resolved(read_job(job_file, words, overrides))) if named else None
     try:
         runs, skipped = read_history(job)
         if forget and job and runs:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import signal
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,10 +19,10 @@ from gpuprobe.cli import options, run_text
 from gpuprobe.cli.job_command import JobCommand, read_job
 from gpuprobe.job.spec import Job
 from gpuprobe.launch.admission import Attempt, admit
+from gpuprobe.launch.command import check_startable, own_choice_of_devices
 from gpuprobe.launch.learning import corrector
 from gpuprobe.launch.run import Launch
 from gpuprobe.launch.signals import die_like, shell_status
-from gpuprobe.launch.startable import check_startable
 from gpuprobe.leases.queue import Place
 from gpuprobe.probe.host import HostProbe
 from gpuprobe.snapshot import Device, Snapshot
@@ -74,11 +73,12 @@ def command(
       gpuprobe run job.yaml --wait 30m --log train.log -- ./train.sh
     """
     place = Place()
-    _occupy_standard_streams()
     job = replace(read_job(job_file, words, overrides), allow_network=allow_network, sandbox=sandbox)
     check_startable(job)  # Found out now, and not after an hour in the queue.
     job = resolved(job)
-    policy = Policy(choose_any=True, strict=strict, environ=os.environ)
+    # A command that picks its own GPUs is judged, and gets its lease, on those.
+    chosen = own_choice_of_devices(job.command or ())
+    policy = Policy(choose_any=chosen is None, strict=strict, environ=os.environ if chosen is None else chosen)
     with HostProbe(backends, timeout) as probe:
         read_host = partial(probe.snapshot, job.runtime)
         with run_text.live_line() as progress:
@@ -97,15 +97,6 @@ def command(
     if status < 0:
         die_like(-status)
     return shell_status(status)
-
-
-def _occupy_standard_streams() -> None:
-    """If the caller closed one, a file of ours would take its number, and then the job's output."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(descriptor, True)
-    os.close(descriptor)
-    sys.stdout = sys.stdout or open(1, "w")  # noqa: SIM115
-    sys.stderr = sys.stderr or open(2, "w")  # noqa: SIM115
 
 
 def _card(job: Job, read_host: Callable[[], Snapshot], policy: Policy) -> Device:

@@ -16,7 +16,7 @@ from gpuprobe.admit.catalogue import idle
 from gpuprobe.admit.decide import decide
 from gpuprobe.admit.placement import Question, fit_host
 from gpuprobe.errors import GpuprobeError
-from gpuprobe.leases.file_lock import taking_turns
+from gpuprobe.leases.file_lock import file_lock
 from gpuprobe.leases.folder import HeldFile, lease_folder, make_lease_folder, remove_abandoned_drafts
 from gpuprobe.leases.queue import Place
 from gpuprobe.leases.records import Holding, Terms, remove_ended_leases, take_lease, with_leases
@@ -80,10 +80,10 @@ def admit(
 def _attempt(question: Question, snapshot: Snapshot, place: Place) -> Attempt:
     """Take the lease first and check it afterwards, so that of two rivals at least one sees the other.
 
-    Taking turns only spares them both backing off. Safety cannot rest on that lock, which any user could hold.
+    The folder's lock only spares them both backing off. Safety cannot rest on it, since any user could hold it.
     """
     while True:
-        with _turn():
+        with _folder_lock():
             # A waiter takes its lease before it gives up its ticket, so in this order it is never missed.
             queued = place.ahead()
             verdict = _decide(question, with_leases(snapshot, queued=queued))
@@ -126,7 +126,7 @@ def _lease(question: Question, verdict: Verdict) -> HeldFile | None:
 
 
 @contextmanager
-def _turn() -> Iterator[None]:
+def _folder_lock() -> Iterator[None]:
     try:
         make_lease_folder()
         remove_ended_leases(os.geteuid())
@@ -138,7 +138,7 @@ def _turn() -> Iterator[None]:
         yield
         return
     try:
-        with taking_turns(folder):
+        with file_lock(folder):
             yield
     finally:
         os.close(folder)
@@ -153,7 +153,9 @@ def _unusable(error: OSError) -> GpuprobeError:
 
 def _idle(snapshot: Snapshot) -> Snapshot:
     """The host as it would be with every job gone."""
-    return replace(snapshot, devices=tuple(map(idle, snapshot.devices)), leases=(), host_memory=None)
+    ram = snapshot.host_memory
+    ram = replace(ram, available_bytes=ram.total_bytes) if ram and ram.total_bytes else None
+    return replace(snapshot, devices=tuple(map(idle, snapshot.devices)), leases=(), host_memory=ram)
 
 
 def _claim(question: Question, emptied: Snapshot) -> Terms:

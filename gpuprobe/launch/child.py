@@ -1,4 +1,4 @@
-"""The launched job, as `gpuprobe run` sees it from the far side of the keeper."""
+"""The launched job, as `gpuprobe run` sees it through the keeper."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ import selectors
 import signal
 import time
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Pipe
 
 from gpuprobe.errors import GpuprobeError, InputError
 from gpuprobe.launch import signals
-from gpuprobe.launch.keeper import Ended, Forked, Order, Output, Refused, Stopped, adopt_orphans, keep
+from gpuprobe.launch.keeper import Ended, Forked, LaunchRequest, Output, Refused, Stopped, adopt_orphans, keep
+from gpuprobe.launch.supervisor import supervise
 from gpuprobe.leases.proctree import is_stopped
 
 # Helpers such as multiprocessing's resource tracker end a moment after their parent.
@@ -19,15 +21,16 @@ _STRAGGLER_SECONDS = 1.0
 
 
 class Child:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, request: LaunchRequest) -> None:
         """Launch the job. Raises InputError when that fails."""
         self.interrupted = False
         adopt_orphans()  # The job is ours to wait for, should the keeper be killed.
         self._keeper, far_end = Pipe()
         with signals.deferred() as mask:
-            self._keeper_pid = os.fork()
-            if self._keeper_pid == 0:
-                keep(order, far_end, mask)
+            keeper = partial(keep, request, far_end, os.getpid(), mask)
+            self._supervisor_pid = os.fork()
+            if self._supervisor_pid == 0:
+                supervise(keeper, request.lease)
             self._signals = signals.SignalQueue(signals.PASSED_ON | {signal.SIGCHLD})
         far_end.close()
         news = self._hear()
@@ -37,7 +40,7 @@ class Child:
                 return
         self._signals.close()
         problem = news.problem if isinstance(news, Refused) else "its keeper was killed"
-        raise InputError(f"cannot be run: {problem}", key=order.command[0])
+        raise InputError(f"cannot be run: {problem}", key=request.command[0])
 
     def wait(self) -> int:
         """Pass signals on until the command ends. Returns its exit status, or minus the signal that killed it."""
@@ -62,7 +65,7 @@ class Child:
 
     def _news_without_keeper(self) -> object:
         with suppress(ChildProcessError):
-            os.waitpid(self._keeper_pid, 0)  # Only then have its children become ours.
+            os.waitpid(self._supervisor_pid, 0)  # Only then have its children become ours.
         try:
             pid, status = os.waitpid(self.pid, os.WNOHANG | os.WUNTRACED)
         except ChildProcessError:
@@ -100,5 +103,5 @@ class Child:
         if not self._keeper.closed and not self._keeper.poll(_STRAGGLER_SECONDS):
             return True
         with suppress(ChildProcessError):
-            os.waitpid(self._keeper_pid, 0)  # This adds the job's CPU time to ours, for `time` to report.
+            os.waitpid(self._supervisor_pid, 0)  # This adds the job's CPU time to ours, for `time` to report.
         return False

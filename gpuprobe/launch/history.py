@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from gpuprobe.launch.history_file import history_path
-from gpuprobe.leases.file_lock import taking_turns
+from gpuprobe.leases.file_lock import file_lock
 from gpuprobe.units import KIB, LARGEST_SIZE
 
 Outcome = Literal["finished", "out_of_memory", "failed", "cut_short", "untraced"]
@@ -67,7 +67,7 @@ def append(record: Run | Forget) -> None:
     """Raises OSError, with the earlier records intact."""
     os.makedirs(os.path.dirname(history_path()), 0o700, exist_ok=True)
     # NFS makes appends atomic only under a lock.
-    with open(_open(os.O_RDWR | os.O_APPEND | os.O_CREAT), "ab") as file, taking_turns(file.fileno()):
+    with open(_open(os.O_RDWR | os.O_APPEND | os.O_CREAT), "ab") as file, file_lock(file.fileno()):
         size = os.fstat(file.fileno()).st_size
         torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
         file.write(b"\n" * torn + msgspec.json.encode(record) + b"\n")

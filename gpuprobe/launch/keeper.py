@@ -20,7 +20,7 @@ from typing import NamedTuple, NoReturn
 from gpuprobe.launch.relay import Relay, TerminalRelay, open_relays
 from gpuprobe.launch.signals import PASSED_ON, SignalQueue, start_thread
 from gpuprobe.leases.folder import HeldFile, remove
-from gpuprobe.leases.proctree import Identity, identity_of
+from gpuprobe.leases.proctree import Identity, identity_of, is_running
 from gpuprobe.leases.records import add_root
 
 # Shares no word with `gpuprobe run`, so that `pkill gpuprobe` does not look like a signal to the whole group.
@@ -28,10 +28,10 @@ TITLE = b"lease-keeper"
 _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 # systemd and Slurm signal a job's processes one after another.
 _SWEEP_SECONDS = 0.05
-_WITNESS_SECONDS = 2.0
+_SAME_SIGNAL_SECONDS = 2.0
 
 
-class Order(NamedTuple):
+class LaunchRequest(NamedTuple):
     command: Sequence[str]
     environ: Mapping[str, str]
     lease: HeldFile | None
@@ -69,10 +69,10 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def keep(order: Order, front: Connection, mask: set[int]) -> NoReturn:
+def keep(request: LaunchRequest, front: Connection, front_pid: int, mask: set[int]) -> NoReturn:
     """Call in a fresh fork, with signals deferred. `mask` is the one that the job should start with."""
     try:
-        _Keeper(order, front, mask).watch()
+        _Keeper(request, front, front_pid, mask).watch()
     except OSError as error:
         with suppress(OSError):
             front.send(Refused(error.strerror or str(error)))
@@ -81,22 +81,22 @@ def keep(order: Order, front: Connection, mask: set[int]) -> NoReturn:
 
 
 class _Keeper:
-    def __init__(self, order: Order, front: Connection, mask: set[int]) -> None:
-        self._front, self._front_pid, self._lease = front, os.getppid(), order.lease
-        ours = {front.fileno(), *([order.lease.descriptor] if order.lease else [])}
-        callers = _close_private_descriptors(ours)
-        _retitle()
+    def __init__(self, request: LaunchRequest, front: Connection, front_pid: int, mask: set[int]) -> None:
+        self._front, self._front_process, self._lease = front, identity_of(front_pid), request.lease
+        ours = {front.fileno(), *([request.lease.descriptor] if request.lease else [])}
+        callers = close_private_descriptors(ours)
+        retitle()
         adopt_orphans()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        self._relays: list[Relay] = open_relays() if order.relay else []
-        if order.lease:
-            add_root(order.lease)
+        self._relays: list[Relay] = open_relays() if request.relay else []
+        if request.lease:
+            add_root(request.lease)
         self._job = subprocess.Popen(
-            order.command, env=order.environ, close_fds=False, preexec_fn=lambda: self._become_job(mask)
+            request.command, env=request.environ, close_fds=False, preexec_fn=lambda: self._become_job(mask)
         )
         self._ended = self._stopped = False
         # Signal -> when it last reached us, which means that it was sent to the whole process group.
-        self._witnessed: dict[int, float] = {}
+        self._received: dict[int, float] = {}
         self._signals = SignalQueue(PASSED_ON | {signal.SIGCHLD})
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         self._signals.take()  # These may be older than the job.
@@ -126,7 +126,7 @@ class _Keeper:
         selector.register(self._front, selectors.EVENT_READ)
         while self._reap():
             selector.select()
-            self._witness()
+            self._note_signals()
             try:
                 if self._front in selector.get_map() and self._front.poll():
                     self._pass_on(self._front.recv())
@@ -137,26 +137,26 @@ class _Keeper:
         for thread in self._threads:
             thread.join()
 
-    def _witness(self) -> None:
+    def _note_signals(self) -> None:
         for number in self._signals.take():
-            self._witnessed[number] = time.monotonic()
+            self._received[number] = time.monotonic()
             if number in (signal.SIGWINCH, signal.SIGCONT) and sum(relay.copy_size() for relay in self._relays):
                 # The job may have asked for the size before it was copied.
                 os.killpg(0, signal.SIGWINCH)
 
     def _pass_on(self, number: int) -> None:
         """Send the job a signal that `gpuprobe run` got, unless the job got it too: a second Ctrl-C means "abort"."""
-        if not self._is_witnessed(number):
+        if not self._was_received(number):
             time.sleep(_SWEEP_SECONDS)
-            self._witness()
-        to_group = self._is_witnessed(number)
-        self._witnessed.pop(number, None)
+            self._note_signals()
+        to_group = self._was_received(number)
+        self._received.pop(number, None)
         with suppress(OSError):
             if not self._ended and not (to_group and os.getpgid(self._job.pid) == os.getpgrp()):
                 os.kill(self._job.pid, number)
 
-    def _is_witnessed(self, number: int) -> bool:
-        return number in self._witnessed and time.monotonic() - self._witnessed[number] < _WITNESS_SECONDS
+    def _was_received(self, number: int) -> bool:
+        return number in self._received and time.monotonic() - self._received[number] < _SAME_SIGNAL_SECONDS
 
     def _reap(self) -> bool:
         """Whether any of the job's processes is left."""
@@ -178,9 +178,9 @@ class _Keeper:
             self._stopped = True
             self._tell(Stopped(os.WSTOPSIG(status)))
             return
-        if self._stopped and os.getppid() == self._front_pid:
-            self._witnessed[signal.SIGCONT] = time.monotonic()
-            os.kill(self._front_pid, signal.SIGCONT)
+        if self._stopped and self._front_process and is_running(self._front_process):
+            self._received[signal.SIGCONT] = time.monotonic()
+            os.kill(self._front_process.pid, signal.SIGCONT)
         self._stopped = False
         if not os.WIFCONTINUED(status):
             self._ended = True
@@ -196,7 +196,7 @@ class _Keeper:
             self._front.send(news)
 
 
-def _close_private_descriptors(ours: set[int]) -> list[int]:
+def close_private_descriptors(ours: set[int]) -> list[int]:
     """Close what a fork has of the probe's pipes and the like. Returns those that the job is to inherit."""
     inherited = []
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - ours:
@@ -208,7 +208,7 @@ def _close_private_descriptors(ours: set[int]) -> list[int]:
     return inherited
 
 
-def _retitle() -> None:
+def retitle() -> None:
     """Overwrite the command line that `ps` shows."""
     ctypes.CDLL(None).prctl(_PR_SET_NAME, TITLE, 0, 0, 0)
     with suppress(OSError, ValueError), open("/proc/self/stat", "rb") as file:

@@ -16,17 +16,21 @@ from msgspec.structs import replace
 from gpuprobe.admit.need import estimate_on
 from gpuprobe.admit.placement import Question
 from gpuprobe.errors import InputError
+from gpuprobe.job.command import command_of
+from gpuprobe.job.spec import Job
 from gpuprobe.launch import history
 from gpuprobe.launch.admission import Attempt
 from gpuprobe.launch.child import Child
+from gpuprobe.launch.command import SHELLS, may_hide_failure, split_assignments
 from gpuprobe.launch.history_file import history_path
-from gpuprobe.launch.keeper import Order
-from gpuprobe.launch.learning import command_digest, job_digest
+from gpuprobe.launch.identity import command_digest, job_digest
+from gpuprobe.launch.keeper import LaunchRequest
 from gpuprobe.launch.logs import LogFile, redirected_output
 from gpuprobe.launch.sampling import Sampler, Usage
 from gpuprobe.launch.signals import shell_status
 from gpuprobe.leases.folder import remove
 from gpuprobe.probe.host import HostProbe
+from gpuprobe.text import as_utf8
 
 if TYPE_CHECKING:
     from gpuprobe.explain.diagnose import Explanation
@@ -39,7 +43,7 @@ _ON_THE_CARD = _FOR_WANT_OF_MEMORY | {"framework_preallocation"}
 _SLIVER = 0.05
 # A command that used less than this share of its lease may only have tried the card before starting the real work.
 _REAL_WORK = 0.25
-_SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"})
+_TRACEBACK = b"Traceback (most recent call last)"
 
 
 class Report(NamedTuple):
@@ -64,12 +68,13 @@ class Launch:
         self._digests = job_digest(job), command_digest(job.command)
         self._own_log = LogFile(log) if log else None
         self._redirected = redirected_output()
-        relay = not direct and not _is_interactive_shell(job.command)
+        self._may_hide_failure = may_hide_failure(job.command)
+        variables, words = split_assignments(job.command)
+        environ = _callers_environment() | variables | admitted.verdict.export
+        relay = not direct and not _is_interactive_shell(words)
         self._started = time.time(), time.monotonic()
         try:
-            self._child = Child(
-                Order(job.command, _callers_environment() | admitted.verdict.export, self._lease, relay)
-            )
+            self._child = Child(LaunchRequest(words, environ, self._lease, relay))
         except InputError:
             if self._lease:
                 self._lease.withdraw()
@@ -97,8 +102,10 @@ class Launch:
                 notes.append("some of the job's processes are still running; the lease stands until they end")
         asked_to_end = any(status in (-number, 128 + number) for number in _ASKED_TO_END)
         explanation = _explain(output, usage, status) if not asked_to_end and (status or usage.peak) else None
+        if status == 0 and not usage.doubt and self._may_hide_failure and self._child.pid not in usage.pids:
+            usage = usage._replace(doubt="its shell would exit with 0 even if the program had failed")
         outcome = _outcome(
-            status, usage, explanation, cut_short=asked_to_end or self._child.interrupted or usage.holding
+            status, usage, explanation, output, cut_short=asked_to_end or self._child.interrupted or usage.holding
         )
         try:
             history.append(self._record(status, seconds, usage, outcome, _room(usage, explanation)))
@@ -125,12 +132,11 @@ class Launch:
     ) -> history.Run:
         device = next((each for each in self._devices if usage.last and each.uuid == usage.last.uuid), self._devices[0])
         estimate = estimate_on(self._question.footprint, device, self._verdict.devices[0].runtime)
-        name = self._question.job.name or os.path.basename(self._question.job.file or "")
         return history.Run(
             version=1,
             time=round(self._started[0], 3),
             seconds=round(seconds, 3),
-            name=os.fsencode(name[:200]).decode(errors="replace"),
+            name=as_utf8(_name_of(self._question.job)[:200]),
             job=self._digests[0],
             command=self._digests[1],
             device=device.name,
@@ -145,12 +151,19 @@ class Launch:
         )
 
 
+def _name_of(job: Job) -> str:
+    """A command's arguments may hold secrets, so a job with no name or file goes by its program's name."""
+    if job.name or job.file or job.model:
+        return job.name or os.path.basename(job.file or job.model or "")
+    return command_of(job).name
+
+
 def _explain(output: bytes, usage: Usage, status: int) -> Explanation:
-    from gpuprobe.explain.diagnose import Scene, explain_stream
+    from gpuprobe.explain.diagnose import GpuState, explain_stream
 
     last = usage.last
     traced = last if usage.peak and not usage.doubt else None
-    scene = Scene(
+    state = GpuState(
         total_bytes=last.total if last else None,
         free_bytes=traced.free if traced else None,
         own_bytes=traced.own if traced else None,
@@ -158,16 +171,19 @@ def _explain(output: bytes, usage: Usage, status: int) -> Explanation:
         exit_status=shell_status(status),
     )
     # Line numbers within the ends of several outputs would point nowhere.
-    return replace(explain_stream(io.BytesIO(output), scene), evidence_lines=())
+    return replace(explain_stream(io.BytesIO(output), state), evidence_lines=())
 
 
-def _outcome(status: int, usage: Usage, explanation: Explanation | None, *, cut_short: bool) -> history.Outcome:
+def _outcome(
+    status: int, usage: Usage, explanation: Explanation | None, output: bytes, *, cut_short: bool
+) -> history.Outcome:
     if cut_short or explanation is None:
         return "cut_short" if cut_short else "untraced"
     short_of_memory = explanation.cause in _FOR_WANT_OF_MEMORY
     if status == 0:
         # A wrapper script may hide a crash behind its own exit status.
-        return "failed" if short_of_memory else "untraced" if usage.doubt else "finished"
+        crashed = explanation.cause != "unknown" or _TRACEBACK in output
+        return "failed" if crashed else "untraced" if usage.doubt else "finished"
     card_was_full = usage.last is not None and usage.last.free < _SLIVER * usage.last.total
     if short_of_memory and (card_was_full or _ON_THE_CARD.issuperset(explanation.alternatives)):
         return "out_of_memory" if usage.peak else "untraced"
@@ -185,9 +201,7 @@ def _room(usage: Usage, explanation: Explanation | None) -> int | None:
 
 def _is_interactive_shell(command: Sequence[str]) -> bool:
     """Shells do their job control through standard error, so that must be the real terminal."""
-    return (
-        os.path.basename(command[0]) in _SHELLS and all(word.startswith("-") for word in command[1:]) and os.isatty(0)
-    )
+    return os.path.basename(command[0]) in SHELLS and all(word.startswith("-") for word in command[1:]) and os.isatty(0)
 
 
 def _callers_environment() -> dict[str, str]:

@@ -23,7 +23,7 @@ _LEAST_SAMPLES = 3
 _BLIND_AFTER_SECONDS = 5.0
 
 
-class Moment(NamedTuple):
+class Sample(NamedTuple):
     """One device at one time."""
 
     uuid: str
@@ -48,22 +48,25 @@ class Usage(NamedTuple):
 
     peak: int | None = None
     # The device that left the job the least room, as it was when the job ended.
-    last: Moment | None = None
+    last: Sample | None = None
     # Whether the job's processes still hold memory.
     holding: bool = False
     # Why the peak may be well below the real one.
     doubt: str | None = None
+    # The job's processes that held memory.
+    pids: frozenset[int] = frozenset()
 
 
-class _Track:
+class _DeviceSamples:
     """One device through the run."""
 
     def __init__(self, before: Device) -> None:
         self._not_ours_before = (before.total_bytes or 0) - (before.free_bytes or 0)
         self.peak = self.samples = 0
-        self.latest: Moment | None = None
-        self._last_held: deque[Moment] = deque()
+        self.latest: Sample | None = None
+        self._last_held: deque[Sample] = deque()
         self._pids: set[int] = set()
+        self.holders: set[int] = set()
 
     def add(self, device: Device, roots: tuple[Identity, ...]) -> bool:
         traced = traced_processes(device, roots)
@@ -72,9 +75,10 @@ class _Track:
         listed = {process.pid: process.used_bytes or 0 for process in device.processes or ()}
         # The driver lists a process for a moment after it has gone from /proc.
         self._pids = (self._pids & listed.keys()) | {process.pid for process in traced}
+        self.holders.update(process.pid for process in traced)
         own = sum(process.used_bytes or 0 for process in traced)
         others = sum(size for pid, size in listed.items() if pid not in self._pids)
-        self.latest = Moment(device.uuid, time.monotonic(), device.total_bytes, device.free_bytes, own, others)
+        self.latest = Sample(device.uuid, time.monotonic(), device.total_bytes, device.free_bytes, own, others)
         if own:
             self.peak, self.samples = max(self.peak, own), self.samples + 1
             self._last_held.append(self.latest)
@@ -82,7 +86,7 @@ class _Track:
                 self._last_held.popleft()
         return True
 
-    def at_the_end(self) -> Moment | None:
+    def at_the_end(self) -> Sample | None:
         """The job at its fullest in its last seconds, with the least room that it had in them."""
         if not self._last_held or self.latest is None:
             return None
@@ -94,7 +98,7 @@ class _Track:
         others = max(self.latest.others, *(moment.others for moment in self._last_held))
         return last._replace(own=max(0, own), free=room - own, others=others)
 
-    def had_a_shadow(self) -> bool:
+    def had_untraced_memory(self) -> bool:
         """Whether memory that is not traced to the job came and went with it, as a container's or a server's would."""
         if not self._last_held or self.latest is None:
             return False
@@ -105,7 +109,7 @@ class _Track:
 class Sampler:
     def __init__(self, read_host: Callable[[], Snapshot], devices: Collection[Device], roots: tuple[Identity, ...]):
         self._read_host, self._roots = read_host, roots
-        self._tracks = {device.uuid: _Track(device) for device in devices}
+        self._tracks = {device.uuid: _DeviceSamples(device) for device in devices}
         # OpenCL lists no processes, and is slow to ask.
         self._listed = any(device.native_runtime != "opencl" for device in devices)
         self._started = self._last_seen = time.monotonic()
@@ -151,13 +155,14 @@ class Sampler:
             last=min(ends, key=lambda moment: moment.room),
             holding=any(track.latest and track.latest.own for track in tracks),
             doubt=self._doubt(tracks),
+            pids=frozenset(pid for track in tracks for pid in track.holders),
         )
 
-    def _doubt(self, tracks: list[_Track]) -> str | None:
+    def _doubt(self, tracks: list[_DeviceSamples]) -> str | None:
         if max(track.samples for track in tracks) < _LEAST_SAMPLES:
             return "it held memory too briefly to be measured"
         if self._blind_seconds > (time.monotonic() - self._started) / 10:
             return "its memory could not be sampled for much of the run"
-        if any(track.had_a_shadow() for track in tracks):
+        if any(track.had_untraced_memory() for track in tracks):
             return "other memory came and went with it, and may have been its own"
         return None

@@ -11,7 +11,7 @@ _PATIENCE_SECONDS = 3.0
 
 
 @contextmanager
-def taking_turns(descriptor: int) -> Iterator[None]:
+def file_lock(descriptor: int) -> Iterator[None]:
     """Hold the file's lock, or go on without it when its holder is stopped or hostile. The caller must survive that."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     with suppress(OSError):  # Some file systems have no locks.

@@ -81,6 +81,13 @@ def descends_from(pid: int, ancestors: Collection[Identity]) -> bool:
     return False
 
 
+def descendants(ancestor: Identity) -> list[Identity]:
+    """The running processes below this one."""
+    statuses = filter(None, (_status(int(name)) for name in os.listdir("/proc") if name.isdigit()))
+    running = (status.identity for status in statuses if not status.ended and status.identity != ancestor)
+    return [identity for identity in running if descends_from(identity.pid, [ancestor])]
+
+
 def are_our_pids(pids: Iterable[int], space: PidSpace) -> bool:
     """Whether a driver's PIDs name our processes. In a container they may be the host's, and match ours by chance."""
     return space.namespace == _HOST_NAMESPACE or all(_status(pid) for pid in pids if pid)

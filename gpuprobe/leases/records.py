@@ -27,10 +27,11 @@ from gpuprobe.leases.proctree import (
     own_pid_space,
 )
 from gpuprobe.snapshot import Device, Lease, Process, Snapshot
+from gpuprobe.text import as_utf8
 from gpuprobe.units import LARGEST_SIZE
 
 LEASE = ".lease"
-_MOST_ROOTS = 8
+_MOST_ROOTS = 1024
 _LONGEST_NAME = 200
 
 
@@ -59,15 +60,18 @@ class UnreadableLeaseError(Exception):
 
 
 def take_lease(name: str | None, sizes: dict[str, int]) -> HeldFile:
-    terms = Terms(version=1, name=name and name[:_LONGEST_NAME], sizes=sizes, pid_space=own_pid_space())
+    terms = Terms(version=1, name=name and as_utf8(name[:_LONGEST_NAME]), sizes=sizes, pid_space=own_pid_space())
     return HeldFile(LEASE, msgspec.json.encode(terms) + b"\n")
 
 
 def add_root(lease: HeldFile) -> None:
     """Name the calling process as a root of the job. On a full disk the lock still keeps the lease standing."""
-    if identity := identity_of(os.getpid()):
-        with suppress(OSError):
-            os.write(lease.descriptor, b"%d %d\n" % identity)
+    add_roots(lease, filter(None, [identity_of(os.getpid())]))
+
+
+def add_roots(lease: HeldFile, roots: Iterable[Identity]) -> None:
+    with suppress(OSError):
+        os.write(lease.descriptor, b"".join(b"%d %d\n" % root for root in roots))
 
 
 def with_leases(snapshot: Snapshot, *, besides: HeldFile | None = None, queued: Iterable[Holding] = ()) -> Snapshot:
@@ -85,14 +89,22 @@ def with_leases(snapshot: Snapshot, *, besides: HeldFile | None = None, queued: 
         return _in_doubt(snapshot, f"the leases in {lease_folder()} cannot be read: {error.strerror}")
     except UnreadableLeaseError as error:
         return _in_doubt(snapshot, str(error))
-    devices: list[Device] = []
-    leases: list[Lease] = []
+    leases = [
+        _lease_on(device, each) for device in snapshot.devices for each in holdings if device.uuid in each.terms.sizes
+    ]
+    devices = []
     for device in snapshot.devices:
-        here = [_lease_on(device, holding) for holding in holdings if device.uuid in holding.terms.sizes]
-        leased, unclaimed = sum(each.leased_bytes for each in here), sum(each.unclaimed_bytes for each in here)
+        sharing = sharing_memory(device, snapshot)
+        leased = sum(lease.leased_bytes for lease in leases if lease.uuid == device.uuid)
+        unclaimed = sum(lease.unclaimed_bytes for lease in leases if lease.uuid in sharing)
         devices.append(replace(device, leased_bytes=leased, unclaimed_bytes=unclaimed))
-        leases += here
     return replace(snapshot, devices=tuple(devices), leases=tuple(leases))
+
+
+def sharing_memory(device: Device, snapshot: Snapshot) -> set[str]:
+    """The UUIDs of the devices that draw on this one's memory, its own included."""
+    group = device.memory_group
+    return {device.uuid, *(other.uuid for other in snapshot.devices if group and other.memory_group == group)}
 
 
 def _in_doubt(snapshot: Snapshot, problem: str) -> Snapshot:
@@ -114,7 +126,7 @@ def _standing(entry: Entry) -> Holding | None:
             ) from None
         return None
     visible = terms.pid_space is not None and terms.pid_space == own_pid_space()
-    running = tuple(filter(is_running, roots)) if visible else ()
+    running = tuple(filter(is_running, dict.fromkeys(roots))) if visible else ()
     return Holding(terms, entry.owner, running) if entry.held or running else None
 
 

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from gpuprobe import api
 from gpuprobe.job.load import load_job
+from gpuprobe.launch.identity import command_digest
 from tests.launch.stage import GIB, OUT_OF_MEMORY, PUPPET, one_line, outcomes
 from tests.support import gpuprobe
 
@@ -149,3 +151,69 @@ def test_the_peak_is_the_process_trees_at_its_highest(stage):
         run.be_sampled()
     assert "peak 21.00 GiB" in run.finish(f"kill {worker}; wait")
     assert outcomes() == ["finished"]
+
+
+def test_a_need_is_never_lowered_below_a_peak_that_the_job_reached(stage, estimated):
+    stage.measured(14, ending="kill -TERM $$")
+    stage.measured(5)
+    assert outcomes() == ["cut_short", "finished"]
+    assert need() == pytest.approx(14 * 1.1)
+    stage.measured(38, command=[*PUPPET, "--longer"], ending="exit 1")
+    assert need() == estimated
+    assert "another run reached 38.00 GiB" in notes(preflight())
+
+
+def test_a_traceback_behind_a_status_of_0_is_a_failure(stage, estimated):
+    stage.measured(5, ending="(echo 'Traceback (most recent call last):'; echo 'MyError: no'; false) 2>&1 | cat; exit")
+    assert (outcomes(), need()) == (["failed"], estimated)
+
+
+@pytest.mark.parametrize(
+    ("line", "outcome"),
+    [
+        ("./train.py | cat", "untraced"),
+        ("./train.py || true", "untraced"),
+        ("./train.py; echo done >&2", "untraced"),
+        ("set -eo pipefail; ./train.py | cat; echo done >&2", "finished"),
+        ("cd . && ./train.py && true", "finished"),
+    ],
+)
+def test_a_status_of_0_counts_only_if_the_shell_would_have_passed_on_a_failure(stage, line, outcome):
+    Path("train.py").write_text(f"#!{sys.executable}\nimport os\nprint(os.getpid(), flush=True)\ninput()\n")
+    Path("train.py").chmod(0o755)
+    Path("go.sh").write_text(line.replace("; ", "\n") + "\n")
+    stage.measured(5, command=["bash", "go.sh"])
+    assert outcomes() == [outcome]
+
+
+@pytest.mark.parametrize(
+    ("command", "edited"),
+    [
+        (["bash", "-c", "python train.py --fast | tee log"], "train.py"),
+        (["python", "-m", "package.train"], "package/train.py"),
+        (["python", "-m", "package.train"], "package/model.py"),
+        (["python", "train.py", "--config", "args.json"], "args.json"),
+        (["python", "train.py", "--data=samples.jsonl"], "samples.jsonl"),
+        (["python", "train.py"], "package/model.py"),
+        (["python", "train.py"], "settings.yaml"),
+        (["sh", "go"], "train.py"),
+    ],
+)
+def test_an_edit_to_anything_that_the_command_reads_makes_it_another_program(tmp_path, monkeypatch, command, edited):
+    monkeypatch.chdir(tmp_path)
+    Path("package").mkdir()
+    files = {
+        "train.py": "import os, package.model\nopen('settings.yaml')\nos.environ.get('BATCH')\n",
+        "package/train.py": "from . import model\nimport train\n",
+        "go": "python train.py\n",
+    }
+    for name in (*files, "package/model.py", "args.json", "samples.jsonl", "settings.yaml", "log", "other.py"):
+        Path(name).write_text(files.get(name, "1\n"))
+    before = command_digest(command)
+    Path("log").write_text("what the last run printed")
+    Path("other.py").write_text("2")
+    assert command_digest(command) == before
+    Path(edited).write_text(Path(edited).read_text() + "22\n")
+    after = command_digest(command)
+    monkeypatch.setenv("BATCH", "64")
+    assert len({before, after, command_digest(command)}) == 3

@@ -10,6 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from gpuprobe import api
+from gpuprobe.leases.folder import make_lease_folder
+from gpuprobe.leases.records import take_lease, with_leases
+from tests.admit import hosts
 from tests.launch.stage import GIB, is_alive, kill, leased_gib, one_line, state_files
 from tests.rigs.nvml import EXCLUSIVE_PROCESS, card
 from tests.support import GPUPROBE, eventually, free_port, gpuprobe, gpuprobe_json
@@ -67,11 +71,11 @@ def test_leases_show_in_devices_the_metrics_and_a_verdict_from_the_daemon(stage)
             daemon.terminate()
 
 
-def test_jobs_get_the_devices_with_room_by_uuid(stage):
+def test_jobs_get_the_devices_with_room_by_index(stage):
     stage.rig.cards += [card(1), card(2)]
     stage.hold({stage.bystander(): 70}, card=1)
     run = stage.start("--set", "gpus=2")
-    assert set(run.ask("echo $CUDA_VISIBLE_DEVICES").split(",")) == {card(0).uuid, card(2).uuid}
+    assert set(run.ask("echo $CUDA_VISIBLE_DEVICES").split(",")) == {"0", "2"}
     assert [each["leased_bytes"] for each in gpuprobe_json("devices")[1]["devices"]] == [30 * GIB, 0, 30 * GIB]
     confined = stage.launch(env=os.environ | {"CUDA_VISIBLE_DEVICES": card(1).uuid})
     assert "not launched" in confined.finish()
@@ -202,3 +206,26 @@ def test_a_folder_that_cannot_hold_leases_stops_the_launch(stage):
     assert done.returncode == 125
     assert "GPUPROBE_STATE_DIR" in one_line(done.stderr)
     assert not os.path.exists("ran")
+
+
+def test_a_worker_in_its_own_session_keeps_the_lease_when_the_group_is_killed(stage):
+    run = stage.start()
+    worker = int(run.ask("setsid bash -c 'exec 222>&-; echo $$; exec sleep 600' &"))
+    try:
+        os.killpg(run.pid, signal.SIGKILL)
+        eventually(lambda: not any(map(is_alive, (run.pid, run.keeper, run.job))))
+        stage.hold({worker: 10})
+        eventually(lambda: leased_gib() == (30, 20))
+    finally:
+        kill(worker)
+    eventually(lambda: leased_gib() == (0, 0))
+
+
+def test_devices_that_share_memory_share_their_leases(stage):
+    slices = [hosts.card(index, 70, memory_group=group) for index, group in enumerate(("a", "a", "b"))]
+    make_lease_folder()
+    lease = take_lease("first", {slices[0].uuid: 60 * GIB})
+    leased = with_leases(hosts.host(*slices, origin="live"))
+    lease.withdraw()
+    assert [device.available_bytes / GIB for device in leased.devices] == [10, 10, 70]
+    assert api.preflight({"memory": "60GiB"}, snapshot=leased, choose_any=True).placements[0].indices == (2,)

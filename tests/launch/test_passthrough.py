@@ -51,7 +51,7 @@ def test_the_environment_signal_settings_and_open_files_are_the_callers(stage):
     ]
     direct, under = (subprocess.run([*caller, *run, *show], capture_output=True, text=True) for run in ([], RUN))
     changed = set(under.stdout.splitlines()) ^ set(direct.stdout.splitlines())
-    assert {line.partition("=")[0] for line in changed} == {"CUDA_VISIBLE_DEVICES"}
+    assert {line.partition("=")[0] for line in changed} == {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"}
     assert "name: train" in under.stdout
 
 

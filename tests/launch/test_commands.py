@@ -1,0 +1,67 @@
+"""`run` starts a command on the GPUs that it leased, or says beforehand why it cannot."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.launch.stage import one_line, state_files
+from tests.support import gpuprobe
+
+SHOW = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER $WORD"]
+
+
+@pytest.fixture
+def two_cards(nvml, tmp_path, monkeypatch):
+    """The first is the fuller."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GPUPROBE_TIMEOUT", "60s")
+    nvml.set(0, free=40 * 2**30)
+    Path("job.yaml").write_text("memory: 30GiB")
+
+
+def program(name, text):
+    Path(name).write_bytes(text)
+    Path(name).chmod(0o755)
+    return f"./{name}"
+
+
+def test_a_job_gets_an_index_and_its_own_variables(two_cards):
+    assert gpuprobe("run", "job.yaml", "--", "WORD=a b", *SHOW).stdout == "1 PCI_BUS_ID a b\n"
+
+
+@pytest.mark.parametrize("prefix", [[], ["env"]])
+def test_a_command_that_names_its_gpu_is_judged_and_leased_there(two_cards, prefix):
+    done = gpuprobe("run", "job.yaml", "--", *prefix, "CUDA_VISIBLE_DEVICES=0", *SHOW)
+    assert (done.stdout, "leased 30.00 GiB on GPU 0" in done.stderr) == ("0\n", True)
+    larger = ("job.yaml", "--set", "memory=50GiB", "--", *prefix)
+    assert gpuprobe("run", *larger, "CUDA_VISIBLE_DEVICES=0", *SHOW).returncode == 125
+    assert gpuprobe("preflight", *larger, "CUDA_VISIBLE_DEVICES=1", *SHOW).returncode == 0
+
+
+def test_deepspeed_with_a_gpu_count_is_leased_the_gpus_that_it_will_take(two_cards):
+    deepspeed = program("deepspeed", b"#!/bin/sh\n")
+    said = one_line(gpuprobe("run", "job.yaml", "--", deepspeed, "--num_gpus", "1", "train.py").stderr)
+    assert "on GPU 0" in said
+    assert "ignores CUDA_VISIBLE_DEVICES" in said
+    assert "on GPU 1" in gpuprobe("run", "job.yaml", "--", deepspeed, "--include=localhost:1", "train.py").stderr
+
+
+def test_more_ranks_than_the_job_has_gpus_is_said_before_the_launch(two_cards):
+    torchrun = program("torchrun", b"#!/bin/sh\necho started >&2\n")
+    said = one_line(gpuprobe("run", "job.yaml", "--", torchrun, "--nproc-per-node=8", "train.py").stderr)
+    assert said.index("starts 8 processes") < said.index("started")
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        (b"#!/bin/sh\r\necho\r\n", "CRLF"),
+        (b"#!/usr/bin/env python3\r\n", "CRLF"),
+        (b"\xef\xbb\xbf#!/bin/sh\n", "byte-order mark"),
+        (b"#!/gone/python\n", "No such file as its interpreter, /gone/python"),
+    ],
+)
+def test_a_script_that_the_kernel_would_refuse_is_explained(two_cards, text, says):
+    done = gpuprobe("run", "job.yaml", "--", program("train", text))
+    assert (done.returncode, "train:1" in done.stderr, says in done.stderr) == (125, True, True)
+    assert not state_files("*.lease")
