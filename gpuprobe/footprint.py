@@ -113,6 +113,8 @@ class Footprint(Struct, frozen=True, kw_only=True):
     # The GPUs that the job turned out to use on one host, where its keys and its launcher do not say.
     gpus: int | None = None
     serving: Serving | None = None
+    # How far the parts that share an engine's pool with its cache can grow before it refuses to start.
+    spare_bytes: int | None = None
     refusals: tuple[Refusal, ...] = ()
     # An engine sizes itself to the card and to what is free on it. This gives its footprint there, context included.
     on_device: Callable[[Device], Footprint] | None = None

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -66,7 +67,7 @@ def advise(
 
 def _suggestions(search: Search, changes: Sequence[Change]) -> Iterator[Suggestion]:
     for change in changes:
-        yield from _if_it_fits(search.run(change.settings, whole=True), change)
+        yield from _if_it_fits(search.variants.job, search.run(change.settings, whole=True), change)
 
 
 def _alternatives(search: Search) -> Iterator[Suggestion]:
@@ -74,10 +75,10 @@ def _alternatives(search: Search) -> Iterator[Suggestion]:
     for changed, summary in dispatch.alternatives(job, search.variants.footprint, search.device):
         keys = [key for key in KEYS if key != "command" and getattr(changed, key, None) != getattr(job, key, None)]
         settings = {key: msgspec.to_builtins(getattr(changed, key)) for key in keys}
-        yield from _if_it_fits(search.judge(changed), Change(settings, summary))
+        yield from _if_it_fits(job, search.judge(changed), Change(settings, summary))
 
 
-def _if_it_fits(outcome: Outcome | None, change: Change) -> Iterator[Suggestion]:
+def _if_it_fits(job: Job, outcome: Outcome | None, change: Change) -> Iterator[Suggestion]:
     if outcome and outcome.verdict.fits and outcome.verdict.estimate:
         yield Suggestion(
             set=change.settings,
@@ -85,7 +86,16 @@ def _if_it_fits(outcome: Outcome | None, change: Change) -> Iterator[Suggestion]
             tight=outcome.verdict.tight,
             summary=change.summary,
             command=outcome.job.command if outcome.job.is_command else None,
+            files=_file_edits(job, change),
         )
+
+
+def _file_edits(job: Job, change: Change) -> dict[str, dict[str, Any]] | None:
+    if not job.recipe:
+        return None
+    from gpuprobe.job.foreign.edits import file_edits
+
+    return file_edits(job, change.settings)
 
 
 def _with_remark(reasons: Sequence[Reason], remark: str | None) -> tuple[Reason, ...]:
@@ -271,7 +281,7 @@ class _Adviser:
 
         chosen: list[Change] = []
         for step in steps:
-            if (result := at_smallest_batch([*chosen, step])) is not None:
+            if (result := at_smallest_batch([*chosen, step])) and result.verdict.verdict != "unknown":
                 chosen.append(step)
                 if result.verdict.fits:
                     break

@@ -27,6 +27,8 @@ def margin_on(job: Job, estimate: Estimate, device: Device) -> int | None:
 
 def room_to_grow(footprint: Footprint, device: Device, margin: int | None) -> int | None:
     """Within a fixed pool the model can outgrow only the pool, however little the pool leaves of the card."""
+    if footprint.spare_bytes is not None and margin is not None:
+        return min(margin, footprint.spare_bytes)
     limit = pool_limit(footprint, device)
     return margin if limit is None else limit - inside_pool(footprint)
 

@@ -8,6 +8,7 @@ from gpuprobe.admit.kernels import Built
 from gpuprobe.admit.placement import BEST_FIRST, Correct, DeviceFit, HostFit, Policy, Question, fit_host, outcome_of
 from gpuprobe.footprint import Footprint
 from gpuprobe.job.spec import Job
+from gpuprobe.leases.records import sharing_memory
 from gpuprobe.probe.visible import export_variables
 from gpuprobe.snapshot import Snapshot
 from gpuprobe.units import format_size
@@ -133,6 +134,7 @@ def _export(question: Question, host: HostFit) -> dict[str, str]:
 
 def _judged_device(host: HostFit, fit: DeviceFit) -> JudgedDevice:
     device = fit.device
+    sharing = sharing_memory(device, host.snapshot) if host.snapshot.leases else set()
     return JudgedDevice(
         host=host.snapshot.host,
         uuid=device.uuid,
@@ -145,5 +147,5 @@ def _judged_device(host: HostFit, fit: DeviceFit) -> JudgedDevice:
         required_bytes=fit.estimate.required_bytes,
         margin_bytes=fit.margin,
         processes=device.processes,
-        leases=tuple(lease for lease in host.snapshot.leases if lease.uuid == device.uuid),
+        leases=tuple(lease for lease in host.snapshot.leases if lease.uuid in sharing),
     )

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from gpuprobe.admit.cards import CARDS
-from gpuprobe.admit.context import compute_capability, context_bytes
+from gpuprobe.admit.context import context_bytes, context_error_bytes
+from gpuprobe.backends.nvidia import compute_capability
 from gpuprobe.footprint import Estimate, Footprint, Pool
 from gpuprobe.job.spec import Job
 from gpuprobe.snapshot import Device, Runtime
@@ -53,6 +54,7 @@ def estimate_on(footprint: Footprint, device: Device, runtime: Runtime) -> Estim
     footprint = footprint.on(device)
     # An engine's footprint on a card has its context in it, since the engine's cache is what that leaves.
     context = {} if footprint.method == "serving" else context_bytes(footprint, device, runtime)
+    doubt = footprint.allowance_error_bytes + (context_error_bytes(footprint, device, runtime) if context else 0)
     growth = _projected_growth(footprint)
     inside = inside_pool(footprint)
     libraries = sum(footprint.outside_pool.values())
@@ -81,7 +83,7 @@ def estimate_on(footprint: Footprint, device: Device, runtime: Runtime) -> Estim
         pool_peak_bytes=None if footprint.pool_peak_bytes is None else pool_peak,
         expected_bytes=max(pool_peak, least_pool + growth) + beside,
         required_bytes=least_pool + beside + growth,
-        likely_error_bytes=round(footprint.likely_error * (inside + beside)) + footprint.allowance_error_bytes,
+        likely_error_bytes=round(footprint.likely_error * (inside + beside - sum(context.values()))) + doubt,
         largest_allocation_bytes=footprint.largest_allocation_bytes,
         breakdown={part: size for part, size in breakdown.items() if size},
         method=footprint.method,

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpuprobe.admit import checks
 from gpuprobe.admit.kernels import Built, Launch
 from gpuprobe.admit.need import estimate_on
+from gpuprobe.backends.registry import BACKENDS_OF
 from gpuprobe.footprint import GENERIC_CARD, Estimate, Footprint
 from gpuprobe.job.spec import Job
 from gpuprobe.probe.visible import visible_devices
@@ -20,7 +21,6 @@ from gpuprobe.verdict import ABOUT_SIZE, DOUBTS, Outcome, Reason
 Correct = Callable[[Estimate, Device], Estimate]
 
 BEST_FIRST: tuple[Outcome, ...] = ("fits", "unknown", "rejected")
-_BACKENDS_OF: dict[Runtime, tuple[str, ...]] = {"cuda": ("nvml",), "hip": ("rocm", "amdgpu"), "opencl": ("opencl",)}
 
 
 class Policy(Struct, frozen=True, kw_only=True):
@@ -155,14 +155,14 @@ def _runtime(job: Job, snapshot: Snapshot) -> tuple[Runtime, list[str]]:
         return job.runtime, []
     native = {device.native_runtime for device in snapshot.devices if device.type != "cpu"}
     # A runtime whose probe failed may well be the job's, so it is not passed over for another.
-    present = [runtime for runtime in _BACKENDS_OF if runtime in native or _failure(snapshot, runtime)]
+    present = [runtime for runtime in BACKENDS_OF if runtime in native or _failure(snapshot, runtime)]
     if "cuda" in present and "hip" in present:
         return "cuda", ["this host has NVIDIA and AMD cards, and cuda was assumed; set `runtime: hip` for the others"]
     return (present[0] if present else "cuda"), []
 
 
 def _failure(snapshot: Snapshot, runtime: Runtime) -> str | None:
-    backends = [backend for backend in snapshot.backends if backend.name in _BACKENDS_OF[runtime]]
+    backends = [backend for backend in snapshot.backends if backend.name in BACKENDS_OF[runtime]]
     down = [backend for backend in backends if backend.state == "down"]
     if not down or any(backend.state == "up" for backend in backends):
         return None
@@ -173,7 +173,7 @@ def _vanished(snapshot: Snapshot) -> str | None:
     """A daemon leaves out the cards of a backend that has gone down, but OpenCL would still give them to the job."""
     listed = {device.native_runtime for device in snapshot.devices}
     once_up = {backend.name for backend in snapshot.backends if backend.last_success}
-    lost = (runtime for runtime, names in _BACKENDS_OF.items() if runtime not in listed and once_up & {*names})
+    lost = (runtime for runtime, names in BACKENDS_OF.items() if runtime not in listed and once_up & {*names})
     return next(filter(None, (_failure(snapshot, runtime) for runtime in lost)), None)
 
 

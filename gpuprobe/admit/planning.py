@@ -113,13 +113,23 @@ def _limits(search: Search, layout: Settings) -> Limits:
     if footprint.method == "serving":
         serving = outcome.verdict.estimate.serving if outcome and outcome.verdict.estimate else None
         at_once = serving.max_concurrency if serving and outcome and outcome.verdict.fits else None
-        longest = _largest(search, layout, "seq_len", (serving and serving.max_context) or job.seq_len)
+        longest = _longest_context(search, layout, serving.max_context if serving else None)
         return Limits(max_seq_len=longest, max_concurrency=None if at_once is None else int(at_once))
     length = job.seq_len or footprint.seq_len
     return Limits(
         max_batch_size=_largest(search, layout, "batch_size", footprint.batch_size or job.batch_size),
         max_seq_len=_largest(search, layout, "seq_len", length) if length else None,
     )
+
+
+def _longest_context(search: Search, layout: Settings, stated: int | None) -> int | None:
+    """An engine may start with a context that its cache cannot hold, so what it can serve caps the result."""
+    if not stated:
+        return _largest(search, layout, "seq_len", search.variants.job.seq_len)
+    found = _largest(search, layout, "seq_len", stated)
+    outcome = search.run(layout | {"seq_len": found}) if found else None
+    serving = outcome.verdict.estimate.serving if outcome and outcome.verdict.estimate else None
+    return min(found, serving.max_context) if found and serving and serving.max_context else found
 
 
 def _largest(search: Search, layout: Settings, key: str, start: int | None) -> int | None:

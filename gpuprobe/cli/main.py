@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
 import click
 
 from gpuprobe import __version__
-from gpuprobe.cli.output import print_json, warn
+from gpuprobe.cli.output import discard, prepare_streams, print_json, warn
 from gpuprobe.errors import GpuprobeError, InputError
 from gpuprobe.text import did_you_mean
 
@@ -45,6 +46,7 @@ def group() -> None:
 
 
 def main() -> NoReturn:
+    prepare_streams()
     try:
         status = group.main(prog_name="gpuprobe", standalone_mode=False)
         sys.stdout.flush()
@@ -58,6 +60,9 @@ def main() -> NoReturn:
     except GpuprobeError as error:
         status = _fail(error)
     except Exception as error:
+        if isinstance(error, OSError) and {"-h", "--help", "--version"} & {*sys.argv[1:3]}:  # click prints these.
+            discard(sys.stdout)
+            sys.exit(_fail(GpuprobeError(f"standard output cannot be written: {error.strerror}")))
         if os.environ.get("GPUPROBE_DEBUG"):
             raise
         status = _fail(GpuprobeError(f"internal error: {error!r}; GPUPROBE_DEBUG=1 shows where"))
@@ -71,5 +76,6 @@ def _fail(error: GpuprobeError) -> int:
         report: dict[str, object] = {"schema": 1, "error": str(error)}
         if isinstance(error, InputError):
             report |= {"file": error.file, "line": error.line, "key": error.key}
-        print_json(report)
+        with suppress(GpuprobeError):
+            print_json(report)
     return NOT_LAUNCHED if arguments[:1] == ["run"] else error.exit_status

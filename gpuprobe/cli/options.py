@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from gpuprobe.snapshot import BACKENDS
+from gpuprobe.backends.registry import BACKENDS
 from gpuprobe.text import did_you_mean, fold
 from gpuprobe.units import parse_duration, parse_size
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import TextIO
 
 import click
 import msgspec
 
-from gpuprobe.text import printable
+from gpuprobe.errors import GpuprobeError
+from gpuprobe.text import as_utf8, printable
 
 WIDEST = 110
 
@@ -21,17 +24,55 @@ def width() -> int:
     return 80
 
 
+def prepare_streams() -> None:
+    """Makes standard output and error safe to write to, whatever state and encoding the caller left them in."""
+    # If the caller closed one, a file of ours would take its number, and then a job's output.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    sys.stdout = sys.stdout or open(1, "w")  # noqa: SIM115
+    sys.stderr = sys.stderr or open(2, "w")  # noqa: SIM115
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
 def echo(text: str = "", *, err: bool = False) -> None:
-    """Print, without colour in a pipe or under NO_COLOR. A reader that has gone does not change the exit status."""
-    stream = sys.stderr if err else sys.stdout
+    """Print, without colour in a pipe or under NO_COLOR. Raises GpuprobeError when the answer cannot be written."""
     try:
         click.echo(text, err=err, color=False if os.environ.get("NO_COLOR") else None)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    except OSError as error:
+        discard(sys.stderr if err else sys.stdout)
+        # A reader that has gone does not change the exit status, and neither does a message that is lost.
+        if not (err or isinstance(error, BrokenPipeError)):
+            raise GpuprobeError(f"standard output cannot be written: {error.strerror}") from None
+
+
+def discard(stream: TextIO) -> None:
+    """Sends what the stream still holds, and all that follows, nowhere."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def print_json(value: object) -> None:
-    echo(msgspec.json.format(msgspec.json.encode(value), indent=2).decode())
+    with suppress(UnicodeEncodeError):
+        data = msgspec.json.format(msgspec.json.encode(value), indent=2)
+        if data.isascii() or _is_utf8():
+            return echo(data.decode())
+    import json
+
+    return echo(json.dumps(_storable(msgspec.to_builtins(value)), indent=2))
+
+
+def _storable(value: object) -> object:
+    if isinstance(value, dict):
+        return {_storable(key): _storable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_storable(item) for item in value]
+    return as_utf8(value) if isinstance(value, str) else value
+
+
+def _is_utf8() -> bool:
+    return (sys.stdout.encoding or "").lower().startswith("utf")
 
 
 def warn(message: str, *, label: str = "warning") -> None:
@@ -48,15 +89,21 @@ def progress_line() -> Iterator[Callable[[str], None]]:
         nonlocal shown
         shown = True
         line = printable(text)
-        sys.stderr.write(f"\r{line[: width() - 1]}\x1b[K" if terminal else f"{line}\n")
-        sys.stderr.flush()
+        _write_progress(f"\r{line[: width() - 1]}\x1b[K" if terminal else f"{line}\n")
 
     try:
         yield report
     finally:
         if terminal and shown:
-            sys.stderr.write("\r\x1b[K")
-            sys.stderr.flush()
+            _write_progress("\r\x1b[K")
+
+
+def _write_progress(text: str) -> None:
+    try:
+        sys.stderr.write(text)
+        sys.stderr.flush()
+    except OSError:
+        discard(sys.stderr)
 
 
 def wrap(text: str, first: str = "", rest: str | None = None) -> str:
@@ -88,7 +135,7 @@ def table(rows: Iterable[Sequence[str]], align: str, indent: str = "") -> str:
 
 
 def bar(share: float, length: int = 20) -> str:
-    full, empty = "█░" if (sys.stdout.encoding or "").lower().startswith("utf") else "#."
+    full, empty = "█░" if _is_utf8() else "#."
     filled = round(min(max(share, 0), 1) * length)
     return full * filled + empty * (length - filled)
 

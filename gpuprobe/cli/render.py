@@ -34,7 +34,7 @@ def verdict_text(verdict: Verdict, job: Job) -> str:
         ("Warnings", bullets(verdict.warnings)),
         *(_details(estimate) if estimate else ()),
         ("Who holds the rest", () if verdict.fits else _holders(verdict.devices)),
-        ("What would fit", (line for suggestion in verdict.suggestions for line in _suggestion(suggestion))),
+        ("What would fit", (line for suggestion in verdict.suggestions for line in _suggestion(suggestion, job))),
         *_where_to_run(verdict),
         ("Assumed", bullets(estimate.assumptions if estimate else ())),
         ("Layers", _layers(estimate.layers or () if estimate else ())),
@@ -169,19 +169,21 @@ def _process(process: Process) -> str:
     return f"{process.name or 'a process'} ({', '.join(f'{kind} {who}' for kind, who in owners.items() if who)})"
 
 
-def _suggestion(suggestion: Suggestion) -> Iterator[str]:
+def _suggestion(suggestion: Suggestion, job: Job) -> Iterator[str]:
     tight = ", a tight fit (--strict leaves a margin)" if suggestion.tight else ""
     yield wrap(f"{suggestion.summary}: needs {format_size(suggestion.required_bytes)}{tight}", "  - ")
-    yield from (click.style(printable(f"      {line}"), fg="cyan") for line in _what_to_change(suggestion))
+    yield from (click.style(printable(f"      {line}"), fg="cyan") for line in _what_to_change(suggestion, job))
 
 
-def _what_to_change(suggestion: Suggestion) -> Iterator[str]:
+def _what_to_change(suggestion: Suggestion, job: Job) -> Iterator[str]:
     if suggestion.command:
         yield shlex.join(suggestion.command)
     elif suggestion.files:
         for file, keys in suggestion.files.items():
             yield f"# in {_short_path(file)}"
             yield from (f"# remove {key}" if value is None else _setting(key, value) for key, value in keys.items())
+    elif job.recipe:
+        yield "# the job's training files have no key for this"
     else:
         yield from (_setting(key, value) for key, value in suggestion.set.items())
 

@@ -1,11 +1,13 @@
 import pytest
+from msgspec.structs import replace
 
 import gpuprobe
 from gpuprobe.admit.decide import Policy, decide
 from gpuprobe.admit.sizing import footprint_of
-from gpuprobe.footprint import Footprint, Pool
+from gpuprobe.cli.render import verdict_text
+from gpuprobe.footprint import Footprint, Growth, Pool
 from gpuprobe.job.load import job_from_mapping
-from gpuprobe.snapshot import Backend, Limits, Process
+from gpuprobe.snapshot import Backend, HostMemory, Limits, Process
 from gpuprobe.units import GIB, MIB
 from tests.admit.hosts import card, codes, host, judge
 
@@ -64,7 +66,7 @@ def test_a_free_card_does_not_pass_a_job_that_starts_on_a_full_one(monkeypatch):
     cards = (card(0, 5), card(1, 70))
     verdict = judge(JOB, *cards)
     assert (verdict.verdict, verdict.devices[0].index) == ("rejected", 0)
-    assert verdict.export["CUDA_VISIBLE_DEVICES"] == cards[1].uuid
+    assert verdict.export["CUDA_VISIBLE_DEVICES"] == "1"
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", verdict.export["CUDA_VISIBLE_DEVICES"])
     assert judge(JOB, *cards)
@@ -74,7 +76,7 @@ def test_any_chooses_among_the_visible_cards_only(monkeypatch):
     cards = (card(0, 5), card(1, 40), card(2, 70))
     assert judge(JOB, *cards, choose_any=True).devices[0].index == 2
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
-    assert judge(JOB, *cards, choose_any=True).export["CUDA_VISIBLE_DEVICES"] == cards[1].uuid
+    assert judge(JOB, *cards, choose_any=True).export["CUDA_VISIBLE_DEVICES"] == "1"
 
 
 def test_no_visible_card_is_unknown(monkeypatch):
@@ -160,3 +162,58 @@ def test_an_opencl_job_is_not_passed_on_the_cpu_while_its_gpu_is_out_of_sight():
     assert gpuprobe.preflight(job, snapshot=host(cpu, backends=(opencl,)))
     lost = Backend(name="nvml", state="down", last_success=1)
     assert gpuprobe.preflight(job, snapshot=host(cpu, backends=(opencl, lost))).verdict == "unknown"
+
+
+def verdict_of(footprint, *devices, **changes):
+    return decide(job_from_mapping({"model": "m"}), footprint, [replace(host(*devices), **changes)], Policy())
+
+
+def test_what_can_only_add_leaves_a_rejection_standing():
+    adds = {"unmodelled": ("a reference model",), "only_adds": frozenset({"a reference model"})}
+    rejected = verdict_of(estimated(500, **adds), card(0, 70))
+    assert (rejected.verdict, rejected.margin_bytes < 0) == ("rejected", True)
+    assert "needs at least 500" in verdict_text(rejected, job_from_mapping({"model": "m"}))
+    doubtful = verdict_of(estimated(5, **adds), card(0, 70))
+    assert (doubtful.verdict, doubtful.margin_bytes) == ("unknown", None)
+
+
+def test_what_could_lower_the_need_leaves_no_headline_figure():
+    footprint = estimated(
+        500, unmodelled=("a reference model", "streaming"), only_adds=frozenset({"a reference model"})
+    )
+    verdict = verdict_of(footprint, card(0, 70))
+    assert (verdict.verdict, set(codes(verdict)), verdict.margin_bytes) == ("unknown", {"unmodelled"}, None)
+    assert "GiB" not in verdict_text(verdict, job_from_mapping({"model": "m"}))
+
+
+def test_a_pools_share_is_of_the_total_less_the_drivers_reserve():
+    job = {"memory": "35GiB", "framework": "tensorflow", "memory_fraction": 0.5}
+    sizes = {"total_bytes": 70 * GIB + 2 * MIB}
+    assert judge(job, card(0, 60, **sizes))
+    assert codes(judge(job, card(0, 60, reserved_bytes=GIB, **sizes))) == ["preallocation"]
+
+
+def test_host_memory_is_judged_and_its_limit_named():
+    footprint, ram = estimated(10, host_bytes=300 * GIB), HostMemory(available_bytes=64 * GIB, limited_by="its cgroup")
+    verdict = verdict_of(footprint, card(0, 70), host_memory=ram)
+    assert (verdict.verdict, codes(verdict), verdict.placements) == ("rejected", ["host_memory"], ())
+    assert "300.00 GiB of host RAM, but its cgroup has 64.00 GiB" in verdict.reasons[0].message
+    assert verdict_of(footprint, card(0, 70), host_memory=HostMemory(available_bytes=300 * GIB))
+    assert "300.00 GiB of host RAM" in verdict_of(footprint, card(0, 70)).warnings[0]
+
+
+def test_a_card_that_shares_the_hosts_memory_counts_both_needs():
+    footprint, ram = estimated(40, host_bytes=40 * GIB), HostMemory(available_bytes=70 * GIB)
+    assert verdict_of(footprint, card(0, 70), host_memory=ram)
+    assert codes(verdict_of(footprint, card(0, 70, unified_memory=True), host_memory=ram)) == ["host_memory"]
+
+
+@pytest.mark.parametrize(("steps", "outcome"), [(50, "fits"), (1000, "rejected"), (None, "unknown")])
+def test_growth_is_projected_over_the_loop(steps, outcome):
+    growth = Growth(bytes_per_step=GIB, steps_seen=3, steps=steps, file="train.py", line=12)
+    verdict = verdict_of(estimated(10, growth=growth), card(0, 70))
+    assert (verdict.verdict, verdict.estimate.growth_bytes_per_step) == (outcome, GIB)
+    assert sum(verdict.estimate.breakdown.values()) == verdict.estimate.required_bytes
+    if outcome != "fits":
+        assert "at train.py:12, which fills GPU 0 (A100-80GB) at about step 63" in verdict.reasons[0].message
+        assert (codes(verdict) == ["growth"]) == (outcome == "rejected")

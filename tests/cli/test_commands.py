@@ -45,7 +45,7 @@ def test_a_rejection_names_the_holder_and_the_card_that_would_do(tmp_path):
     done = gpuprobe("preflight", DECLARED, "--snapshot", saved(tmp_path, card(0, 9, processes=(holder,)), free))
     assert done.returncode == 1
     assert "evil\\x1b[2J\\n (pid 4242, user trainer)" in done.stdout
-    assert f"CUDA_VISIBLE_DEVICES={free.uuid}" in done.stdout
+    assert "CUDA_VISIBLE_DEVICES=1 CUDA_DEVICE_ORDER=PCI_BUS_ID" in done.stdout
     assert "a saved snapshot" in done.stdout
 
 
