@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
+from functools import cache
 
 from msgspec.structs import replace
 
 from gpuprobe.admit.need import declared_footprint
-from gpuprobe.errors import GpuprobeError
-from gpuprobe.footprint import Footprint
+from gpuprobe.errors import CannotTellError
+from gpuprobe.footprint import GENERIC_CARD, Footprint
 from gpuprobe.job.spec import Job
 from gpuprobe.snapshot import Device
 
@@ -26,31 +26,11 @@ def resolved(job: Job) -> Job:
         return job
     from gpuprobe.estimator.dispatch import read_command
 
-    return read_command(_with_checkpoint_type(job))
+    if job.recipe:
+        from gpuprobe.estimator.trace.recipes.checkpoint import with_checkpoint_type
 
-
-def _with_checkpoint_type(job: Job) -> Job:
-    """Some tools train in the checkpoint's own type, which only the model's config tells."""
-    recipe = job.recipe
-    if not (recipe and job.model and (recipe.precisions or recipe.tool == "llama-factory")):
-        return job
-    from gpuprobe.estimator.config.source import load_config
-    from gpuprobe.estimator.core.plan import TORCH_TYPES
-
-    try:
-        config = load_config(job, os.path.join(job.folder, os.path.expanduser(job.model)))
-        named = config.word("dtype") or config.word("torch_dtype")
-    except GpuprobeError:  # Sizing the model reports it.
-        return job
-    stored = next((short for short, name in TORCH_TYPES.items() if name == named), None)
-    job = replace(job, recipe=replace(recipe, checkpoint_type=stored))
-    if not recipe.precisions:
-        return job
-    if stored is None:
-        note = f"precision {job.precision}, since the model's config names no type for the checkpoint"
-        return replace(job, assumptions=(*job.assumptions, note))
-    note = f"the model is loaded in its checkpoint's type, {stored}"
-    return replace(job, precision=recipe.precisions[stored], assumptions=(*job.assumptions, note))
+        job = with_checkpoint_type(job)
+    return read_command(job)
 
 
 def footprint_of(
@@ -66,9 +46,47 @@ def footprint_of(
         return declared_footprint(job)
     from gpuprobe.estimator.dispatch import estimate_footprint
 
-    return _with_notes_of(
-        job, estimate_footprint(job, card=card, layers=layers, progress=progress, need_only=need_only)
-    )
+    def estimated() -> Footprint:
+        found = estimate_footprint(job, card=card, layers=layers, progress=progress, need_only=need_only)
+        return _with_notes_of(job, found)
+
+    if not (job.recipe and job.trains):
+        return estimated()
+    return _from_configs(job, estimated, card or (lambda: GENERIC_CARD), progress, need_only)
+
+
+def _from_configs(
+    job: Job, fast: Callable[[], Footprint], card: Callable[[], Device], progress: Progress | None, need_only: bool
+) -> Footprint:
+    """The fast path where it models all of the job. Else a dry run of the tool, and failing that, why not."""
+    assert job.recipe
+    others = tuple(setting for setting in job.unmodelled if setting not in job.recipe.unmodelled)
+
+    @cache
+    def quick() -> Footprint | CannotTellError:
+        try:
+            return fast()
+        except CannotTellError as error:
+            return error
+
+    if not job.recipe.unmodelled and isinstance(found := quick(), Footprint) and found.unmodelled == others:
+        return found
+    from gpuprobe.estimator.trace.recipes import configs
+
+    try:
+        found = configs.footprint(job, card=card, progress=progress, need_only=need_only)
+    except CannotTellError as obstacle:
+        if isinstance(found := quick(), Footprint):
+            return _with_remark(found, str(obstacle))
+        raise CannotTellError(f"{found}; {obstacle}" if str(obstacle) not in str(found) else str(found)) from None
+    return _with_notes_of(replace(job, assumptions=(), unmodelled=others), found)
+
+
+def _with_remark(footprint: Footprint, remark: str) -> Footprint:
+    """Adds to the last unmodelled setting, which is where the verdict's reasons end."""
+    *earlier, last = footprint.unmodelled
+    only_adds = footprint.only_adds | ({f"{last}; {remark}"} if last in footprint.only_adds else set())
+    return replace(footprint, unmodelled=(*earlier, f"{last}; {remark}"), only_adds=only_adds - {last})
 
 
 def _with_notes_of(job: Job, footprint: Footprint) -> Footprint:

@@ -67,7 +67,7 @@ class Headroom(Struct, frozen=True, kw_only=True):
         return self.size + round(self.share * (total_bytes or 0))
 
 
-class Recipe(Struct, frozen=True, kw_only=True):
+class TrainingConfigs(Struct, frozen=True, kw_only=True):
     """The training configs that a job was read from."""
 
     files: tuple[str, ...]
@@ -80,6 +80,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
     launcher_file: str | None = None
     # TRL has a script for each method, such as `sft` or `dpo`.
     method: str = "sft"
+    # Their settings that only a dry run can size.
+    unmodelled: tuple[str, ...] = ()
     # Where the model is loaded in its checkpoint's type: that type (fp32, fp16, bf16) -> the job's precision.
     precisions: dict[str, Precision] = {}
     # The checkpoint's type, once the model's config has been read and names one.
@@ -130,7 +132,7 @@ class Job(Struct, frozen=True, kw_only=True):
     file: str | None = None
     folder: str = "."
     places: dict[str, Place] = {}
-    recipe: Recipe | None = None
+    recipe: TrainingConfigs | None = None
     assumptions: tuple[str, ...] = ()
     unmodelled: tuple[str, ...] = ()
     # The unmodelled settings that can only add to the need.

@@ -115,7 +115,7 @@ def _read(job: Job, keep: Collection[str], edits: Edits) -> tuple[Job, Facts]:
     def opener(file: str) -> Document:
         document = read_document(file)
         for path, value in edits.get(os.path.abspath(file), {}).items():
-            document = replace(document, data=_with_value(document.data, path, value))
+            document = replace(document, data=with_value(document.data, path, value))
         return document
 
     own = {key: getattr(job, key) for key in keep}
@@ -125,10 +125,10 @@ def _read(job: Job, keep: Collection[str], edits: Edits) -> tuple[Job, Facts]:
     return job_from_facts(facts, documents, job.recipe.checkpoint_type), facts
 
 
-def _with_value(data: Any, path: KeyPath, value: object) -> object:
+def with_value(data: Any, path: KeyPath, value: object) -> object:
     if not path:
         return value
     if not isinstance(data, dict | None):
         raise InputError("is not a mapping")
-    inner = _with_value((data or {}).get(path[0]), path[1:], value)
+    inner = with_value((data or {}).get(path[0]), path[1:], value)
     return {key: item for key, item in {**(data or {}), path[0]: inner}.items() if key != path[0] or item is not None}

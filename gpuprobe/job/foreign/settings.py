@@ -18,10 +18,11 @@ from gpuprobe.job.foreign import accelerate, axolotl, deepspeed, llama_factory, 
 from gpuprobe.job.foreign.facts import Facts, Rank
 from gpuprobe.job.foreign.section import Opener, Section
 from gpuprobe.job.schema import KEYS
-from gpuprobe.job.spec import ENGINES, Job, Lora, Recipe
+from gpuprobe.job.spec import ENGINES, Job, Lora, Tool, TrainingConfigs
 
 # A file belongs to the first tool that has one of its keys. The Trainer's keys are the least its own.
 _TOOLS = (peft, accelerate, axolotl, llama_factory, deepspeed, trl)
+_READERS = {"trl": trl, "axolotl": axolotl, "llama-factory": llama_factory, "llama-factory-v1": llama_factory_v1}
 _ONLY_IN_JOBS = {"model", "memory", "from"}
 _HALVES = ("fp16", "bf16")
 # Facts -> the job key that they go into.
@@ -42,11 +43,18 @@ def with_settings_from(documents: Sequence[Document], own: Mapping[str, Any], jo
 
 
 def read_facts(
-    documents: Sequence[Document], own: Mapping[str, Any], job: Job, opener: Opener = read_document
+    documents: Sequence[Document],
+    own: Mapping[str, Any],
+    job: Job,
+    opener: Opener = read_document,
+    known: tuple[Tool, str] | None = None,
 ) -> Facts:
-    """`opener` reads the files that these ones name."""
+    """`opener` reads the files that these ones name. `known` is the last file's tool and method, from its command."""
     tools = [_tool(document) for document in documents]
     facts = Facts(job, own)
+    if known:
+        facts.tool, facts.method = known
+        tools[-1] = _READERS[facts.tool]
     facts.has_deepspeed_file = deepspeed in tools
     for tool, document in zip(tools, documents, strict=True):
         if tool is None:
@@ -142,17 +150,18 @@ def _overlay(imported: object, own: object) -> object:
     return own
 
 
-def _recipe(facts: Facts, documents: Sequence[Document]) -> Recipe:
+def _recipe(facts: Facts, documents: Sequence[Document]) -> TrainingConfigs:
     def path(section: Section | None) -> str | None:
         return os.path.abspath(section.document.file) if section else None
 
-    return Recipe(
+    return TrainingConfigs(
         files=tuple(os.path.abspath(document.file) for document in documents),
         own=dict(facts.own),
         tool=facts.tool,
         file=path(facts.trainer),
         launcher_file=path(facts.launcher),
         method=facts.method,
+        unmodelled=tuple(facts.unmodelled),
     )
 
 
@@ -162,16 +171,20 @@ def _with_variables(job: Job, facts: Facts) -> Job:
     origins = {name: origin for name, (_, origin) in facts.variables.items()}
     # A tool sets variables in its own launcher, which `accelerate launch` and torchrun go round.
     command = readable_command(job)
-    added: dict[str, str] = {}
-    if not (command.launcher if command else facts.launcher):
-        if facts.tool == "axolotl":
-            added = axolotl.variables(environ, job.versions.get("torch"))
-        elif facts.tool in ("llama-factory", "llama-factory-v1"):
-            # It refuses DeepSpeed without torchrun.
-            added = llama_factory.variables(environ, distributed=job.world_size > 1 or bool(facts.deepspeed))
+    goes_round = command.launcher not in (None, "srun") if command else facts.launcher is not None
+    # LLaMA-Factory refuses DeepSpeed without torchrun.
+    distributed = job.world_size > 1 or bool(facts.deepspeed)
+    added = {} if goes_round else tool_variables(facts.tool, job, environ, distributed=distributed)
     return with_allocator(
         job, environ | added, origins | {name: f"the {name} that {facts.tool} sets" for name in added}
     )
+
+
+def tool_variables(tool: Tool | None, job: Job, environ: Mapping[str, str], *, distributed: bool) -> dict[str, str]:
+    """What a tool's own command adds to `environ`."""
+    if tool == "axolotl":
+        return axolotl.variables(environ, job.versions.get("torch"))
+    return llama_factory.variables(environ, distributed=distributed) if tool and tool.startswith("llama") else {}
 
 
 def _offload_under(sharding: str | None, offload: tuple[str, ...]) -> tuple[str, ...]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 
 from gpuprobe.job import values
 from gpuprobe.job.allocator import VARIABLES
 from gpuprobe.job.environment import interpreter_of
-from gpuprobe.job.foreign import common, peft, trainer
+from gpuprobe.job.foreign import accelerate, common, peft, trainer
 from gpuprobe.job.foreign.facts import Facts
 from gpuprobe.job.foreign.section import Section, names_within
 from gpuprobe.job.foreign.unread_keys import account_for, may_change_memory
@@ -17,7 +18,7 @@ from gpuprobe.versions import installed_versions, is_before
 _TRL_MARKS = {
     "use_peft", "packing", "dataset_text_field", "dataset_num_proc", "dataset_train_split", "completion_only_loss",
     "assistant_only_loss", "padding_free", "use_bnb_nested_quant", "chat_template_path", "model_init_kwargs",
-    "reward_funcs", "dataset_config",
+    "reward_funcs", "dataset_config", "accelerate_config",
 }  # fmt: skip
 MARKS = _TRL_MARKS | {
     "model_name_or_path", "per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps",
@@ -29,6 +30,14 @@ LENGTHS = ("max_length", "max_seq_length", "block_size", "model_max_length", "ma
 ADAPTER_SWITCHES = ("use_peft", "use_lora", "lora_enable")
 _DOUBLE_QUANTIZATION = ("use_bnb_nested_quant", "bnb_4bit_use_double_quant", "double_quant")
 _HARMLESS = r"lora_(?:r|rank|dropout|target_modules|task_type)|model_revision|config_name"
+
+# The arguments that `trl` hands to torchrun, and those that it hands to either launcher.
+TORCHRUN_OPTIONS = r"nproc_per_node|nnodes|node_rank|master_(?:addr|port)|rdzv_\w+|standalone|max_restarts"
+LAUNCHER_OPTIONS = (
+    rf"{TORCHRUN_OPTIONS}|num_(?:processes|machines)|machine_rank|main_process_\w+|mixed_precision|config_file|gpu_ids"
+    r"|accelerate_config|multi_gpu|use_(?:deepspeed|fsdp)|zero3?_\w+|deepspeed_\w+|offload_\w+_device|dynamo_\w+"
+    r"|fsdp_(?!config)\w+"
+)
 
 # Scripts gather their arguments in groups, named as these are or holding one of these keys.
 _GROUP = (
@@ -85,6 +94,7 @@ def read(section: Section, facts: Facts) -> None:
     _read_quantization(section, facts)
     _read_method(section, facts)
     _read_variables(section, facts)
+    _read_launch(section, facts)
     if section.flag("padding_free") and facts.value("attention") != "flash" and facts.value("batch_size") > 1:
         what = "a batch joined into one long row without flash attention"
         facts.cannot_model(section, "padding_free", what, adds=True)
@@ -96,7 +106,12 @@ def read(section: Section, facts: Facts) -> None:
 
 def _is_trl(section: Section, facts: Facts) -> bool:
     names = section.names()
-    if names & _TRL_MARKS or "trl" in facts.job.versions or section.word("loss_type") == "chunked_nll":
+    if (
+        facts.tool == "trl"
+        or names & _TRL_MARKS
+        or "trl" in facts.job.versions
+        or section.word("loss_type") == "chunked_nll"
+    ):
         return True
     # The example scripts of transformers also take `dataset_name`, but train only with `do_train`.
     return "dataset_name" in names and "do_train" not in names and facts.value("seq_len") is None
@@ -129,6 +144,11 @@ def _read_quantization(section: Section, facts: Facts) -> None:
 
 def _read_method(section: Section, facts: Facts) -> None:
     """TRL's command picks the trainer, so a file shows which one only by its keys, or by its names."""
+    if facts.tool == "trl":
+        if facts.method != "sft":
+            facts.unmodelled[f"{facts.method.upper()} training"] = facts.method in _ON_PAIRS
+        section.skip("loss_type")
+        return
     by_keys = next((method for method, keys in _METHODS.items() if section.names() & set(keys)), None)
     if str(section.raw("loss_type")).lower() not in ("none", *_SFT_LOSSES):
         by_keys = by_keys or "dpo"
@@ -148,6 +168,31 @@ def _read_variables(section: Section, facts: Facts) -> None:
     for name in VARIABLES:
         if isinstance(variables, dict) and name in variables:
             facts.variables[name] = (str(variables[name]), f"{name} in {section.label('env')}")
+
+
+def shipped_accelerate_config(name: str, python: str) -> str | None:
+    """The file that TRL installs under a name such as `zero2`."""
+    prefix = glob.escape(os.path.dirname(os.path.dirname(python)))
+    return min(
+        glob.glob(f"{prefix}/lib/python3*/*-packages/trl/accelerate_configs/{glob.escape(name)}.yaml"), default=None
+    )
+
+
+def _read_launch(section: Section, facts: Facts) -> None:
+    """The launcher's arguments, which `trl` also takes from the file."""
+    key = section.first("accelerate_config", "config_file")
+    if name := section.get(key, values.text):
+        python = interpreter_of(facts.job)
+        files = [*section.candidates(key), python and shipped_accelerate_config(name, python)]
+        if file := next(filter(os.path.isfile, filter(None, files)), None):
+            accelerate.read(Section(section.opener(file), opener=section.opener), facts)
+        else:
+            facts.cannot_model(section, key, "a config of Accelerate that is not here", unless="sharding")
+    facts.copy("nodes", section, "num_machines", "nnodes")
+    if processes := section.get("num_processes", values.whole(1, 1024)):
+        facts.put("gpus", max(1, processes // (facts.value("nodes") or 1)), section, "num_processes")
+    if section.word("nproc_per_node") != "gpu":
+        facts.copy("gpus", section, "nproc_per_node")
 
 
 def _apply_trl_defaults(section: Section, facts: Facts) -> None:
