@@ -1,0 +1,123 @@
+"""Layers from the Hugging Face Hub that transformers puts in place of a model's own, when it loads one onto a GPU.
+
+https://github.com/huggingface/kernels-community/tree/40d4194f48b6775c4be4776ed08035fabb0e758f
+"""
+
+from __future__ import annotations
+
+import importlib.util
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from ..script.imports import after_import
+from ..script.session import Session
+
+# A model's own code for these keeps about what the kernel keeps, and takes a few more temporaries.
+_LIKE_THEIR_OWN = ("activation", "rotary", "aiter-rope", "recurrent_", "causal_conv1d", "RMSNormGated", "state_update")
+# Repository -> the package that a model's own code calls for the same kernels, if it is installed.
+_PACKAGES = {"fla": "fla", "mamba-ssm": "mamba_ssm"}
+
+
+def install(session: Session) -> None:
+    after_import("kernels", partial(_replace_loader, session))
+
+
+def _replace_loader(session: Session, kernels: Any) -> None:
+    load = kernels.LayerRepository.load
+
+    @cache
+    def find(repository: Any) -> Any:
+        name = f"{repository._repo_id}:{repository.layer_name}"
+        if repository.layer_name in _LAYERS:
+            return _LAYERS[repository.layer_name]
+        package = _PACKAGES.get(repository._repo_id.rpartition("/")[2])
+        if any(part in name for part in _LIKE_THEIR_OWN) or (package and importlib.util.find_spec(package)):
+            return None
+        try:
+            return load(repository)
+        except Exception:
+            session.leave_out(f"the Hub's kernel {name}, which is not downloaded and has no memory rule")
+            return None
+
+    def load_or_fall_back(repository: Any) -> Any:
+        if layer := find(repository):
+            return layer
+        # At this error the model keeps its own code.
+        raise FileNotFoundError(f"a dry run does not download {repository._repo_id}")
+
+    kernels.LayerRepository.load = load_or_fall_back
+
+
+class _RmsNorm(torch.autograd.Function):  # type: ignore[misc]
+    """Liger's keeps its input and one number a row, and writes its gradient over the one that it is given."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Any, weight: Any) -> Any:
+        ctx.save_for_backward(source.contiguous(), weight, source.new_empty(source.shape[:-1], dtype=torch.float32))
+        return source.new_empty(source.shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return gradient.contiguous(), torch.empty_like(ctx.saved_tensors[1])
+
+
+class _RmsNormLayer(torch.nn.Module):  # type: ignore[misc]
+    can_torch_compile = True
+
+    def forward(self, hidden_states: Any) -> Any:
+        return _RmsNorm.apply(hidden_states, self.weight)
+
+
+class _GatedDeltaRule(torch.autograd.Function):  # type: ignore[misc]
+    """fla/ops/gated_delta_rule/chunk.py. It keeps one square matrix a chunk, and makes each chunk's state again."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Any, key: Any, value: Any, gate: Any, beta: Any, chunk: int) -> Any:
+        normalized = query.new_empty(query.shape), key.new_empty(key.shape)
+        ctx.save_for_backward(*normalized, value.contiguous(), gate, beta, key.new_empty(*value.shape[:3], chunk))
+        ctx.chunk = chunk
+        _scratch = _chunk_scratch(key, value, chunk)
+        return value.new_empty(value.shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        *inputs, _ = ctx.saved_tensors
+        # The forward pass's temporaries, and a gradient for each.
+        _scratch = [_chunk_scratch(inputs[1], inputs[2], ctx.chunk) for _ in range(2)]
+        return *(each.new_empty(each.shape) for each in inputs), None
+
+
+def _chunk_scratch(key: Any, value: Any, chunk: int) -> list[Any]:
+    """Transformed keys, transformed and corrected values, and the state at the start of each chunk."""
+    batch, length, heads, width = value.shape
+    states = batch, -(-length // chunk), heads, key.shape[3], width
+    return [
+        value.new_empty(shape) for shape in ((batch, length, heads, key.shape[3]), value.shape, value.shape, states)
+    ]
+
+
+class _GatedDeltaRuleLayer(torch.nn.Module):  # type: ignore[misc]
+    can_torch_compile = True
+
+    # `kernels` checks these parameters against those of the model's own function.
+    def forward(
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        g: Any,
+        beta: Any,
+        chunk_size: int = 64,
+        initial_state: Any = None,
+        output_final_state: bool = False,
+        use_qk_l2norm_in_kernel: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        shape = len(value), value.shape[2], key.shape[3], value.shape[3]
+        state = value.new_empty(shape, dtype=torch.float32) if output_final_state else None
+        return _GatedDeltaRule.apply(query, key, value, g, beta, chunk_size), state
+
+
+_LAYERS = {"LigerRMSNorm": _RmsNormLayer, "chunk_gated_delta_rule": _GatedDeltaRuleLayer}
