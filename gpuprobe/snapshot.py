@@ -9,7 +9,7 @@ from msgspec import Struct
 from gpuprobe.backends.registry import BACKENDS as BACKENDS
 from gpuprobe.backends.registry import VENDORS
 
-Runtime = Literal["cuda", "hip", "opencl"]
+Runtime = Literal["cuda", "hip", "xpu", "opencl"]
 ComputeMode = Literal["default", "exclusive_process", "prohibited"]
 Origin = Literal["live", "what-if", "replay", "server", "prometheus"]
 
@@ -38,7 +38,9 @@ class Process(Struct, frozen=True, kw_only=True):
     user: str | None = None
     container: str | None = None
     pod: str | None = None
+    container_name: str | None = None  # in its pod
     slurm_job: str | None = None
+    utilization_ratio: float | None = None
     # It draws and does not compute, so it does not take up an exclusive card.
     graphics_only: bool = False
 
@@ -54,6 +56,9 @@ class Device(Struct, frozen=True, kw_only=True):
     driver_version: str | None = None
     # The whole card, when this device is a MIG slice or a partition of it.
     parent_uuid: str | None = None
+    # The part of that card's compute that it has, and a MIG slice's GPU instance.
+    card_share: float | None = None
+    gpu_instance: int | None = None
     backends: tuple[str, ...] = ()
 
     total_bytes: int | None = None
@@ -73,6 +78,9 @@ class Device(Struct, frozen=True, kw_only=True):
     up: bool = True
     healthy: bool | None = None
     problems: tuple[str, ...] = ()
+    # What needs attention, but lets it take work.
+    warnings: tuple[str, ...] = ()
+    conditions: dict[str, bool] = {}  # each health condition that could be checked -> whether it holds
     compute_mode: ComputeMode | None = None
     limits: dict[Runtime, Limits] = {}
     processes: tuple[Process, ...] | None = None
@@ -81,7 +89,11 @@ class Device(Struct, frozen=True, kw_only=True):
 
     utilization_ratio: float | None = None
     memory_utilization_ratio: float | None = None
+    encoder_utilization_ratio: float | None = None
+    decoder_utilization_ratio: float | None = None
+    activity_ratio: dict[str, float] = {}  # graphics, sm, sm_occupancy, tensor, memory
     temperature_celsius: float | None = None
+    memory_temperature_celsius: float | None = None
     power_watts: float | None = None
     power_limit_watts: float | None = None
     energy_joules: float | None = None
@@ -89,7 +101,23 @@ class Device(Struct, frozen=True, kw_only=True):
     throttle: dict[str, bool] = {}  # reason -> active now
     ecc_errors: dict[str, int] = {}  # corrected, uncorrected
     xid_errors: dict[str, int] = {}  # code -> count since watching began
+    xid_times: dict[str, float] = {}  # code -> Unix time of its last error
     last_xid: int | None = None
+    # The last XID until the card has recovered from it, and then 0.
+    active_xid: int | None = None
+    remapped_rows: dict[str, int] = {}  # correctable, uncorrectable
+    vgpu_licensed: bool | None = None
+
+    pcie_link_width: int | None = None
+    pcie_max_link_width: int | None = None
+    pcie_generation: int | None = None
+    pcie_replays: int | None = None
+    pcie_bytes_per_second: dict[str, float] = {}  # transmit, receive
+    interconnect: str | None = None  # nvlink, xgmi
+    interconnect_links: dict[str, int] = {}  # up, down
+    interconnect_errors: dict[str, int] = {}
+    interconnect_bytes: dict[str, int] = {}  # transmit, receive
+    interconnect_bytes_per_second: dict[str, float] = {}
 
     @property
     def label(self) -> str:
@@ -125,7 +153,7 @@ class Device(Struct, frozen=True, kw_only=True):
 
     @property
     def native_runtime(self) -> Runtime:
-        return VENDORS[self.vendor].runtime if self.type == "gpu" and self.vendor in VENDORS else "opencl"
+        return VENDORS[self.vendor].runtime_of(self) if self.type == "gpu" and self.vendor in VENDORS else "opencl"
 
 
 class Backend(Struct, frozen=True, kw_only=True):
@@ -165,6 +193,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     time: float  # Unix seconds
     origin: Origin = "live"
     devices: tuple[Device, ...]
+    # The cards that are divided into some of those devices, with the sensors that belong to a whole card.
+    cards: tuple[Device, ...] = ()
     backends: tuple[Backend, ...] = ()
     leases: tuple[Lease, ...] = ()
     host_memory: HostMemory | None = None

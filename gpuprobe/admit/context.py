@@ -5,6 +5,7 @@ A card also decides the size of the BLAS workspaces, and which attention kernels
 
 from __future__ import annotations
 
+from gpuprobe.backends.amd import GCN
 from gpuprobe.backends.nvidia import GENERIC_CAPABILITY, compute_capability, latest_up_to
 from gpuprobe.backends.registry import bare_context
 from gpuprobe.backends.vendor import Allowance
@@ -34,15 +35,17 @@ _CUDA_12_SINCE = {"cuda": (12, 0), "torch": (2, 1), "tensorflow": (2, 15)}
 # https://github.com/pytorch/pytorch/blob/v2.9.0/aten/src/ATen/cuda/CublasHandlePool.cpp
 _TORCH_FRAMEWORKS = ("pytorch", "transformers", "litgpt", "vllm")
 _COUNTED_WORKSPACE, _HOPPER_WORKSPACE = 8320 * KIB, 32 * MIB
+_HIPBLAS_WORKSPACE, _MI300_HIPBLAS_WORKSPACE, _HIPBLASLT_WORKSPACE = 32 * MIB, 128 * MIB, 76 * MIB
 
 
 def context_bytes(footprint: Footprint, device: Device, runtime: Runtime) -> dict[str, int]:
     """Part -> bytes that this card and stack add to a footprint. A declared figure is the whole need already."""
     if footprint.method == "declared" or device.type == "cpu":
         return {}
-    parts = {"context": round_up(_context(footprint, device, runtime).size, MIB)}
     # The backward pass runs on a thread of its own, which takes a second handle.
     handles = (2 if footprint.trainable_parameters else 1) * (footprint.framework in _TORCH_FRAMEWORKS)
+    workspaces = handles * _hip_workspaces(device.architecture or "") if runtime == "hip" else 0
+    parts = {"context": round_up(_context(footprint, device, runtime).size + workspaces, MIB)}
     if runtime == "cuda":
         capability = compute_capability(device) or GENERIC_CAPABILITY
         if capability < 80 and footprint.attention_fallback:
@@ -55,6 +58,12 @@ def context_bytes(footprint: Footprint, device: Device, runtime: Runtime) -> dic
 def context_error_bytes(footprint: Footprint, device: Device, runtime: Runtime) -> int:
     """The doubt in `context_bytes`, to add to an estimate's stated error."""
     return 0 if footprint.method == "declared" else _context(footprint, device, runtime).error
+
+
+def _hip_workspaces(architecture: str) -> int:
+    """What one handle takes beyond the workspace that is already counted. hipBLASLt does not run on GCN."""
+    blas = _MI300_HIPBLAS_WORKSPACE if architecture.startswith(("gfx94", "gfx95")) else _HIPBLAS_WORKSPACE
+    return blas + (0 if architecture.startswith(GCN) else _HIPBLASLT_WORKSPACE) - _COUNTED_WORKSPACE
 
 
 def _context(footprint: Footprint, device: Device, runtime: Runtime) -> Allowance:

@@ -11,6 +11,7 @@ from gpuprobe.backends import pci
 from gpuprobe.backends.nvidia import CUDA
 from gpuprobe.backends.vendor import (
     Allowance,
+    Condition,
     Diagnosis,
     Vendor,
     Visible,
@@ -30,11 +31,17 @@ GCN, INSTINCT = ("gfx7", "gfx8", "gfx900", "gfx906"), ("gfx908", "gfx90a", "gfx9
 _MODULE = "/sys/module/amdgpu"
 # Allowances in MiB that no measurement backs: queues, scratch, and under HIP the code objects of rocBLAS and MIOpen.
 _HIP_GCN, _HIP_RADEON, _HIP_INSTINCT, _OPENCL = 150, 300, 900, 64
+_KFD_ACCESS = "Add the user to the `render` group and log in again. Start a container with `--device /dev/kfd`."
+CONDITIONS = {
+    "kfd_denied": Condition("fault", "this user cannot open /dev/kfd", _KFD_ACCESS),
+    "kfd_hidden": Condition("note", "the daemon cannot open /dev/kfd, though jobs may", _KFD_ACCESS),
+}
 
 
 class Amd(Vendor):
     name, title, pci_id, runtime, backends = "amd", "AMD", pci.AMD, "hip", ("rocm", "amdgpu")
     architecture_prefix, variables, kernel_drivers = "gfx", (HIP, ROCR, ORDINAL, CUDA), ("amdgpu",)
+    conditions = CONDITIONS
     container_fix = "Start the container with `--device /dev/kfd --device /dev/dri`."
 
     def watched_paths(self) -> Sequence[str]:

@@ -16,6 +16,8 @@ _NODES = f"{KFD}/topology/nodes"
 _DRM = "/sys/class/drm"
 _MARKETING_NAMES = "/usr/share/libdrm/amdgpu.ids"
 _DEVICE_HEAPS = (1, 2)
+# Mode -> partitions. CPX has one for each die, of which models have different numbers.
+_DIVIDED = {"DPX": 2, "TPX": 3, "QPX": 4, "CPX": None}
 
 
 class Unit:
@@ -29,8 +31,12 @@ class Unit:
         self.gpu_id = read_number(f"{node}/gpu_id") if node else None
         # The memory that KFD offers to HIP.
         self.bank_bytes = _bank_bytes(node) if node else None
+        self.computes = node is not None
         self.partition: int | None = None
-        self.hwmon = next((f"{folder}/hwmon/{name}" for name in listing(f"{folder}/hwmon")), f"{folder}/hwmon")
+        self.partitions = 1
+        # The card is partitioned, and the kernel does not tell this process how.
+        self.hides_partitions = False
+        self.hwmon = pci.hwmon_folder(folder)
         self.may_sleep = pci.may_sleep(folder)
         self.identity: Reading = {}
 
@@ -40,7 +46,8 @@ def generation() -> object:
     return sorted(listing(_NODES)), sorted(listing(_DRM)), read_text(f"{KFD}/topology/generation_id")
 
 
-def find_units() -> list[Unit]:
+def find_units(*, for_daemon: bool) -> list[Unit]:
+    """The devices that this process may use. A daemon that may use none still lists the cards."""
     cards = _cards()
     nodes = [f"{_NODES}/{name}" for name in sorted(filter(str.isdecimal, listing(_NODES)), key=int)]
     units, withheld = [], False
@@ -52,8 +59,11 @@ def find_units() -> list[Unit]:
             units.append(Unit(address, cards[address], node, facts))
     _number_partitions(units)
     computing = {unit.address for unit in units}
-    if not withheld:
+    unprivileged = withheld and for_daemon and not units
+    if not withheld or unprivileged:
         units += (Unit(address, folder) for address, folder in cards.items() if address not in computing)
+    for unit in units if unprivileged else ():
+        unit.computes, unit.hides_partitions = True, _partition_mode(unit) in _DIVIDED
     # A container sees all of /sys, and only its own cards' files in /dev.
     units = [unit for unit in units if _has_device_file(unit)] or units
     _name(units)
@@ -84,12 +94,17 @@ def _number_partitions(units: list[Unit]) -> None:
     for unit in units:
         by_card.setdefault(unit.address, []).append(unit)
     for siblings in by_card.values():
-        mode = read_text(f"{siblings[0].folder}/current_compute_partition")
-        if len(siblings) > 1 or mode in ("DPX", "TPX", "QPX", "CPX"):
+        mode = _partition_mode(siblings[0])
+        if len(siblings) > 1 or mode in _DIVIDED:
             locations = [unit.facts.get("location_id", 0) for unit in siblings]
             numbers = [location >> 28 & 0xF or location & 0x7 for location in locations]
             for position, (unit, number) in enumerate(zip(siblings, numbers, strict=True)):
                 unit.partition = number if len(set(numbers)) == len(numbers) else position
+                unit.partitions = _DIVIDED.get(mode) or len(siblings)
+
+
+def _partition_mode(unit: Unit) -> str:
+    return read_text(f"{unit.folder}/current_compute_partition") or ""
 
 
 def _has_device_file(unit: Unit) -> bool:
@@ -118,6 +133,7 @@ def _name(units: list[Unit]) -> None:
             "architecture": architecture,
             "driver_version": driver_version,
             "parent_uuid": card,
+            "card_share": card and 1 / unit.partitions,
         }
 
 

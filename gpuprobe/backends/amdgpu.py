@@ -5,14 +5,17 @@ from __future__ import annotations
 import os
 
 from gpuprobe.backends import amd_topology, pci
+from gpuprobe.backends.amd_metrics import Metrics, pcie_generation
 from gpuprobe.backends.amd_topology import KFD, Unit
 from gpuprobe.backends.base import (
     AbsentError,
+    SlowReading,
+    first_number,
     known,
     listing,
     meminfo,
-    read_bytes,
     read_number,
+    read_numbers,
     read_text,
     scaled,
 )
@@ -22,11 +25,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuprobe.backends.base import Reading, Request
 
-# The groups of bits in indep_throttle_status, which version 1.3 of gpu_metrics has.
-_THROTTLE_BITS = {"power": 0xFFFF, "current": 0xFFFF << 16, "thermal": 0xFFFFFF << 32}
-_THROTTLE_AT, _HOTSPOT_CELSIUS_AT = slice(112, 120), slice(6, 8)
-# RDNA 3 and 4 firmware sets this bit even when idle, so it is believed only of a card that is hot.
-_HOTSPOT_BIT, _HOT_CELSIUS = 1 << 36, 100
+_APUS = ("gfx902", "gfx909", "gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1037", "gfx1103", "gfx115")
+# KFD's figure for a discrete card is its VRAM, less a small reserve.
+_SAME_SIZE = 0.05
+_SENSOR_FILES = ("temp1_input", "temp2_input", "power1_average", "power1_input")
 
 
 class Reader:
@@ -34,56 +36,101 @@ class Reader:
         self._watching = request.get("watch", False)
         self._owners = ProcessOwners()
         self._generation: object = None
-        self._units: list[Unit] = []
+        # By PCI address.
+        self._units: dict[str, list[Unit]] = {}
+        self._kept: dict[str, tuple[Metrics, SlowReading]] = {}
 
     def answer(self, request: Request) -> Reading:
         if (generation := amd_topology.generation()) != self._generation:
-            self._generation, self._units = generation, amd_topology.find_units()
+            self._generation, self._units, self._kept = generation, {}, {}
+            for unit in amd_topology.find_units(for_daemon=self._watching):
+                self._units.setdefault(unit.address, []).append(unit)
             self._cards_changed()
         if not self._units:
             raise AbsentError("amdgpu drives no card that this process may use", may_arrive=True)
         self._owners.next_poll()
-        holders = _processes()
+        held = _processes()
+        found = [self._read_card(units, held, request) for units in self._units.values()]
         return {
-            "devices": [self._read(unit, holders, request.get("sensors", False)) for unit in self._units],
-            "display_only": [unit.identity["uuid"] for unit in self._units if unit.gpu_id is None],
+            "devices": sorted((device for _, devices in found for device in devices), key=lambda each: each["index"]),
+            "cards": [card for card, _ in found if card],
+            "display_only": [unit.identity["uuid"] for unit, *_ in self._units.values() if not unit.computes],
         }
 
     def _cards_changed(self) -> None:
         pass
 
-    def _read(self, unit: Unit, holders: dict[int, dict[int, int | None]] | None, with_sensors: bool) -> Reading:
-        if read_number(f"{unit.folder}/vendor", 16) != pci.AMD:
-            return unit.identity | {"up": False, "healthy": False, "problems": ["lost: it has left the bus"]}
-        held = None if holders is None or unit.gpu_id is None else holders.get(unit.gpu_id, {})
+    def _read_card(
+        self, units: list[Unit], held: dict[int, dict[int, int | None]] | None, request: Request
+    ) -> tuple[Reading | None, list[Reading]]:
+        """The whole card if it is partitioned, and its devices."""
+        first = units[0]
+        kept = self._kept.pop(first.address, None)
+        if read_number(f"{first.folder}/vendor", 16) != pci.AMD:
+            lost = {"up": False, "healthy": False, "problems": ["lost: it has left the bus"]}
+            return None, [unit.identity | lost for unit in units]
+        devices = [self._read_unit(unit, held) for unit in units]
+        whole: Reading = {}
+        conditions = self._access(first)
+        # Its memory counters are the driver's, and reading them does not wake it.
+        if first.may_sleep and pci.is_asleep(first.folder) and self._watching:
+            devices = [device | {"problems": [*device.get("problems", ()), pci.ASLEEP]} for device in devices]
+        else:
+            metrics, slow = self._kept[first.address] = kept or (
+                Metrics(first.folder),
+                SlowReading(devices[0]["index"]),
+            )
+            whole = dict(slow.get(request, lambda _: _errors(first)))
+            conditions |= whole.pop("conditions") | {"sensors_failed": _sensors_fail(first)}
+            if request.get("sensors"):
+                whole |= _pcie(first) | metrics.read() | self._sensors(first)
+                if "interconnect_bytes" in whole or whole["interconnect_errors"]:
+                    whole["interconnect"] = "xgmi"
+            for unit, device in zip(units, devices, strict=True):
+                if unit.partition is not None:
+                    device["utilization_ratio"] = metrics.utilization(unit.partition, unit.partitions)
+        devices = [device | {"conditions": conditions} for device in devices]
+        if first.partition is None:
+            return None, [devices[0] | whole]
+        card = {"uuid": first.identity["parent_uuid"], "parent_uuid": None, "card_share": None}
+        return first.identity | card | whole, devices
+
+    def _access(self, unit: Unit) -> dict[str, bool]:
+        """A daemon's own rights say nothing of its callers', so there it is only noted."""
+        denied = not os.access("/dev/kfd", os.R_OK | os.W_OK) or os.path.isdir("/dev/kfd")
+        return {"kfd_hidden" if self._watching else "kfd_denied": denied} if unit.computes else {}
+
+    def _read_unit(self, unit: Unit, every: dict[int, dict[int, int | None]] | None) -> Reading:
+        held = None if every is None or unit.gpu_id is None else every.get(unit.gpu_id, {})
         device = unit.identity | self._memory(unit, held)
         if held is not None:
             device["processes"] = [self._owners.process(pid, size) for pid, size in sorted(held.items())]
-        # Its memory counters are the driver's, and reading them does not wake it.
-        if self._watching and unit.may_sleep and pci.is_asleep(unit.folder):
-            device["problems"] = [*device.get("problems", ()), pci.ASLEEP]
-        elif with_sensors and unit.partition is None:
-            device |= self._sensors(unit)
         return device
 
     def _memory(self, unit: Unit, held: dict[int, int | None] | None) -> Reading:
         total, used = self._pool(unit, "vram")
-        # An APU's VRAM is a small part set aside at boot, and KFD then offers host memory instead.
-        unified = total is not None and (unit.bank_bytes or 0) > total * 1.05
+        sizes = None if held is None or None in held.values() else sum(filter(None, held.values()))
+        bank, unified = unit.bank_bytes, _takes_host_memory(unit, total)
         if unified:
-            used, total = self._pool(unit, "gtt")[1], unit.bank_bytes
+            total, used = bank, self._pool(unit, "gtt")[1]
+            used = sizes if used is None else used
+        # HIP gets no more than KFD offers. Use above the card's own total is left as it is, to be found impossible.
+        if total and bank and unit.partition is None and (unified or (used or 0) <= total):
+            total = min(total, bank)
+            used = used and min(used, total)
         free = None if total is None or used is None else total - used
-        if unified and free is not None:
-            available = meminfo()[1]
-            free = None if available is None else max(0, min(free, available))
-            used = min(used or 0, total or 0)
         if unit.partition is not None:
             # The card's counters cover every partition, so one's own use is the sum of its processes'.
-            total, sizes = unit.bank_bytes, None if held is None else list(held.values())
-            used = None if sizes is None or None in sizes else sum(filter(None, sizes))
-            free = None if free is None or total is None or used is None else min(free, max(0, total - used))
-            used = min(used, total) if used and total else used
+            free = (
+                None if free is None or bank is None or sizes is None else min(bank if unified else free, bank - sizes)
+            )
+            total, used, free = bank, sizes and min(sizes, bank or sizes), free and max(0, free)
+        if unified and free is not None:
+            available = meminfo()[1]
+            free = None if available is None else min(free, available)
         figures = {"total_bytes": total, "free_bytes": free, "used_bytes": used, "unified_memory": unified}
+        if unit.hides_partitions:
+            return figures | {"free_bytes": None, "problems": ["it is partitioned, and its partitions cannot be read"]}
         return figures | ({"problems": ["its memory counters cannot be read"]} if free is None else {"healthy": True})
 
     def _pool(self, unit: Unit, pool: str) -> tuple[int | None, int | None]:
@@ -92,21 +139,31 @@ class Reader:
         return read_number(f"{prefix}_total"), read_number(f"{prefix}_used")
 
     def _sensors(self, unit: Unit) -> Reading:
-        def first(*names: str) -> int | None:
-            return next((value for name in names if (value := read_number(f"{unit.hwmon}/{name}")) is not None), None)
-
-        return {
-            "utilization_ratio": scaled(read_number(f"{unit.folder}/gpu_busy_percent"), 100),
-            "memory_utilization_ratio": scaled(read_number(f"{unit.folder}/mem_busy_percent"), 100),
+        """Those that answer."""
+        hwmon = unit.hwmon
+        return known(
+            utilization_ratio=scaled(read_number(f"{unit.folder}/gpu_busy_percent"), 100),
+            memory_utilization_ratio=scaled(read_number(f"{unit.folder}/mem_busy_percent"), 100),
             # The edge sensor, or the junction's on cards that have none.
-            "temperature_celsius": scaled(first("temp1_input", "temp2_input"), 1000),
-            "power_watts": scaled(first("power1_average", "power1_input"), 10**6),
-            "power_limit_watts": scaled(first("power1_cap"), 10**6),
-            "energy_joules": scaled(first("energy1_input"), 10**6),
-            "clocks_hertz": known(graphics=first("freq1_input"), memory=first("freq2_input")),
-            "ecc_errors": _ecc_errors(unit),
-            "throttle": _throttle(unit),
-        }
+            temperature_celsius=scaled(first_number(hwmon, "temp1_input", "temp2_input"), 1000),
+            memory_temperature_celsius=scaled(first_number(hwmon, "temp3_input"), 1000),
+            power_watts=scaled(first_number(hwmon, "power1_average", "power1_input"), 10**6),
+            power_limit_watts=scaled(first_number(hwmon, "power1_cap"), 10**6),
+            energy_joules=scaled(first_number(hwmon, "energy1_input"), 10**6),
+            clocks_hertz=known(graphics=first_number(hwmon, "freq1_input"), memory=first_number(hwmon, "freq2_input")),
+        )
+
+
+def _takes_host_memory(unit: Unit, vram: int | None) -> bool:
+    """Whether KFD offers HIP the host's memory (GTT) in place of the VRAM, which on an APU is set aside at boot."""
+    if not unit.bank_bytes:
+        return False
+    if vram is None:
+        # Newer kernels give MI300A, which has no VRAM, none of the files.
+        return not any(name.startswith("mem_info_vram_") for name in listing(unit.folder))
+    # Kernels up to 6.15 offer GTT even where the VRAM is larger.
+    smaller = unit.bank_bytes < vram * (1 - _SAME_SIZE) and (unit.identity["architecture"] or "").startswith(_APUS)
+    return smaller or unit.bank_bytes > vram * (1 + _SAME_SIZE)
 
 
 def _processes() -> dict[int, dict[int, int | None]] | None:
@@ -115,7 +172,7 @@ def _processes() -> dict[int, dict[int, int | None]] | None:
         pids = list(filter(str.isdecimal, os.listdir(f"{KFD}/proc")))
     except OSError:
         return None
-    holders: dict[int, dict[int, int | None]] = {}
+    held: dict[int, dict[int, int | None]] = {}
     for pid in pids:
         folder = f"{KFD}/proc/{pid}"
         # A process has a counter for every card, whether it uses the card or not.
@@ -124,24 +181,42 @@ def _processes() -> dict[int, dict[int, int | None]] | None:
         queued = {read_number(f"{folder}/queues/{queue}/gpuid") for queue in listing(f"{folder}/queues")}
         for gpu_id in {gpu_id for gpu_id, size in sizes.items() if size} | queued:
             if gpu_id is not None:
-                holders.setdefault(gpu_id, {})[int(pid)] = sizes.get(gpu_id)
-    return holders
+                held.setdefault(gpu_id, {})[int(pid)] = sizes.get(gpu_id)
+    return held
 
 
-def _ecc_errors(unit: Unit) -> dict[str, int]:
-    """The memory controller's, which are the errors in VRAM."""
-    lines = (line.split(": ") for line in (read_text(f"{unit.folder}/ras/umc_err_count") or "").split("\n"))
-    counts = {line[0]: int(line[1]) for line in lines if len(line) == 2 and line[1].isdecimal()}
-    return known(corrected=counts.get("ce"), uncorrected=counts.get("ue"))
+def _errors(unit: Unit) -> Reading:
+    """The error counts of every block of the card. Reading them asks its firmware, which is slow."""
+    folder = f"{unit.folder}/ras"
+    # MI300 may name a block's file aca_BLOCK, beside or in place of BLOCK_err_count.
+    names = (name for name in sorted(listing(folder)) if name.endswith("_err_count") or name.startswith("aca_"))
+    files = {name.removeprefix("aca_").removesuffix("_err_count"): name for name in names}
+    blocks = {block: counts for block, name in files.items() if "ue" in (counts := read_numbers(f"{folder}/{name}"))}
+
+    def summed(counts: list[dict[str, int]]) -> dict[str, int]:
+        kinds = {"corrected": "ce", "uncorrected": "ue"} if counts else {}
+        return {kind: sum(each.get(key, 0) for each in counts) for kind, key in kinds.items()}
+
+    everywhere = summed(list(blocks.values()))
+    return {
+        "conditions": {"uncorrected_errors": everywhere["uncorrected"] > 0} if blocks else {},
+        "ecc_errors": everywhere,
+        "interconnect_errors": summed([counts for block, counts in blocks.items() if block.startswith("xgmi")]),
+        "pcie_replays": read_number(f"{unit.folder}/pcie_replay_count"),
+    }
 
 
-def _throttle(unit: Unit) -> dict[str, bool]:
-    table = read_bytes(f"{unit.folder}/gpu_metrics") or b""
-    if table[2:4] != b"\x01\x03" or len(table) < _THROTTLE_AT.stop:
-        return {}
-    status = int.from_bytes(table[_THROTTLE_AT], "little")
-    if status == 2**64 - 1:
-        return {}
-    if int.from_bytes(table[_HOTSPOT_CELSIUS_AT], "little") < _HOT_CELSIUS:
-        status &= ~_HOTSPOT_BIT
-    return {name: bool(status & bits) for name, bits in _THROTTLE_BITS.items()}
+def _pcie(unit: Unit) -> Reading:
+    speed = (read_text(f"{unit.folder}/current_link_speed") or "").partition(" ")[0]
+    return {
+        "pcie_link_width": read_number(f"{unit.folder}/current_link_width"),
+        "pcie_max_link_width": read_number(f"{unit.folder}/max_link_width"),
+        "pcie_generation": pcie_generation(float(speed)) if speed.replace(".", "", 1).isdecimal() else None,
+    }
+
+
+def _sensors_fail(unit: Unit) -> bool:
+    """Whether it has sensors and none can be read, as during a reset. A sleeping card may refuse too."""
+    if first_number(unit.hwmon, *_SENSOR_FILES) is not None or pci.is_asleep(unit.folder):
+        return False
+    return any(name in _SENSOR_FILES for name in listing(unit.hwmon))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any, Protocol
 
     Reading = dict[str, Any]
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
         """A backend's module has a class `Reader`, built from the first request and asked for every one."""
 
         def answer(self, request: Request) -> Reading:
-            """`devices`, and optionally `detail`, and `memory` for the next worker's first request."""
+            """`devices`, and optionally `cards`, `detail`, and `memory` for the next worker's first request."""
 
 
 class AbsentError(Exception):
@@ -28,6 +30,23 @@ class AbsentError(Exception):
 
 class DownError(Exception):
     """This backend's hardware is, or may be, present, and cannot be read."""
+
+
+class SlowReading:
+    """Values that seldom change or are slow to read. A watcher reads them every tenth poll, or after 15 s."""
+
+    POLLS, SECONDS = 10, 15
+
+    def __init__(self, offset: int) -> None:
+        """Cards with different offsets are read in different polls."""
+        self._polls, self._expires = offset, 0.0
+        self._reading: Reading = {}
+
+    def get(self, request: Request, read: Callable[[Request], Reading]) -> Reading:
+        self._polls += 1
+        if not request.get("watch") or not self._polls % self.POLLS or time.monotonic() >= self._expires:
+            self._reading, self._expires = read(request), time.monotonic() + self.SECONDS
+        return self._reading
 
 
 def read_bytes(path: str) -> bytes | None:
@@ -57,6 +76,11 @@ def read_number(path: str, base: int = 10) -> int | None:
         return None
 
 
+def first_number(folder: str, *names: str) -> int | None:
+    """From the first of these files that can be read."""
+    return next((value for name in names if (value := read_number(f"{folder}/{name}")) is not None), None)
+
+
 def read_numbers(path: str) -> dict[str, int]:
     """A file of `NAME NUMBER` or `NAME: NUMBER` lines."""
     pairs = (line.split() for line in (read_text(path) or "").split("\n"))
@@ -74,7 +98,7 @@ def scaled(value: int | None, divisor: int) -> float | None:
     return None if value is None else value / divisor
 
 
-def known(**values: int | None) -> dict[str, int]:
+def known(**values: Any) -> Reading:
     return {name: value for name, value in values.items() if value is not None}
 
 

@@ -1,4 +1,4 @@
-"""CUDA's launch limits, which NVML lacks. libcuda gives them without a context, so they cost no GPU memory."""
+"""Whether CUDA starts, and its launch limits, which NVML lacks. libcuda tells both without taking GPU memory."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gpuprobe.backends.base import Reading, Request
 
 _THREADS_PER_BLOCK, _BLOCK_DIMENSIONS, _SHARED_MEMORY_PER_BLOCK = 1, (2, 3, 4), 8
+_STUB_LIBRARY, _NO_DEVICE, _SYSTEM_NOT_READY = 34, 100, 802
 
 
 class Reader:
@@ -19,10 +20,18 @@ class Reader:
             self._library = ctypes.CDLL("libcuda.so.1")
         except OSError:
             raise AbsentError("libcuda.so.1 was not found") from None
-        self._call("cuInit", 0)
 
     def answer(self, request: Request) -> Reading:
-        return {"devices": [self._device(ordinal) for ordinal in range(self._number("cuDeviceGetCount"))]}
+        """Also `conditions`, which hold for every NVIDIA card."""
+        if (status := self._library.cuInit(0)) == _STUB_LIBRARY:
+            raise AbsentError("libcuda.so.1 is the toolkit's stub")
+        conditions = {
+            "fabric_manager_down": status == _SYSTEM_NOT_READY,
+            "cuda_sees_no_device": status == _NO_DEVICE,
+            "cuda_init_failed": status not in (0, _SYSTEM_NOT_READY, _NO_DEVICE),
+        }
+        count = 0 if status else self._number("cuDeviceGetCount")
+        return {"devices": [self._device(ordinal) for ordinal in range(count)], "conditions": conditions}
 
     def _device(self, ordinal: int) -> Reading:
         device = self._number("cuDeviceGet", ordinal)

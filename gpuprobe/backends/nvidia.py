@@ -8,7 +8,17 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from gpuprobe.backends import pci
-from gpuprobe.backends.vendor import Allowance, Vendor, Visible, ends_at, entries, named, variable_note
+from gpuprobe.backends.vendor import (
+    RESET,
+    Allowance,
+    Condition,
+    Vendor,
+    Visible,
+    ends_at,
+    entries,
+    named,
+    variable_note,
+)
 
 if TYPE_CHECKING:
     from gpuprobe.backends.base import Reading
@@ -36,10 +46,38 @@ _MULTIPROCESSORS = {
 }  # fmt: skip
 _MIG_SHARES = 7
 
+# The levels follow DCGM's health watches and diagnostics. NVML says that a pending remap does not affect new work.
+# https://github.com/NVIDIA/DCGM/blob/72fa3feaa67d716a75323a8f47c34ff3ee73f824/modules/health/DcgmHealthWatch.cpp
+_FABRIC = "Run `sudo systemctl restart nvidia-fabricmanager`, and check that it is of the driver's version."
+_REPLACE = "Drain it and run NVIDIA's field diagnostic; it may need to be replaced."
+_START = "Check that libcuda is of the driver's version, and run `sudo nvidia-modprobe -u -c0` or reload nvidia_uvm."
+CONDITIONS = {
+    "reset_required": Condition("fault", "it needs a reset", RESET),
+    "reboot_required": Condition("fault", "its host needs a reboot", "Drain the host and reboot it."),
+    "row_remap_failed": Condition("fault", "it has failed to remap a bad memory row", _REPLACE),
+    "row_remap_pending": Condition("warning", "a bad memory row will be remapped at its next reset", RESET),
+    "page_retirement_pending": Condition("fault", "it needs a reset to retire a bad memory page", RESET),
+    "sram_threshold_exceeded": Condition("fault", "its uncorrected SRAM errors are over the threshold", _REPLACE),
+    "fabric_not_registered": Condition("fault", "it is not registered with the NVLink fabric", _FABRIC),
+    "fabric_unhealthy": Condition("fault", "its NVLink fabric is unhealthy", f"{_FABRIC} Then reset the card."),
+    "fabric_degraded": Condition("warning", "its NVLink bandwidth is degraded", "Check `nvidia-smi nvlink -s`."),
+    "fabric_manager_down": Condition("fault", "CUDA waits for the fabric manager (cuInit error 802)", _FABRIC),
+    "cuda_init_failed": Condition("fault", "CUDA cannot start (cuInit fails)", _START),
+    "cuda_sees_no_device": Condition(
+        "warning", "CUDA sees no device from here (cuInit error 100)", "Check this user's access to /dev/nvidia*."
+    ),
+    "no_mig_slice": Condition(
+        "fault",
+        "MIG is on, and it has no slice to use",
+        "Create slices with `sudo nvidia-smi mig -cgi PROFILE -C`, or turn MIG off.",
+    ),
+}
+
 
 class Nvidia(Vendor):
     name, title, pci_id, runtime, backends = "nvidia", "NVIDIA", pci.NVIDIA, "cuda", ("nvml",)
     architecture_prefix, variables, kernel_drivers = "sm_", (CUDA,), ("nvidia",)
+    conditions = CONDITIONS
     container_fix = "Start the container with `--gpus all`, and with `utility` in NVIDIA_DRIVER_CAPABILITIES."
 
     def watched_paths(self) -> Sequence[str]:

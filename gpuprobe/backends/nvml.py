@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 
-from gpuprobe.backends import nvml_fields as fields
 from gpuprobe.backends import pci
 from gpuprobe.backends.base import AbsentError, DownError
 from gpuprobe.backends.nvml_binding import MISMATCH, CardError, ask, error_code, nv
+from gpuprobe.backends.nvml_card import Card, unidentified
 from gpuprobe.backends.process_owners import ProcessOwners
 
 TYPE_CHECKING = False
@@ -17,25 +17,8 @@ if TYPE_CHECKING:
 # NVML does not notice that a card has come back until it is initialised again.
 _REINITIALISE_SECONDS = 30
 _MOST_EVENTS = 256
-
-
-class Card:
-    """What is read once of a card."""
-
-    def __init__(self, handle: object, index: int, driver_version: str | None) -> None:
-        place = ask(nv.nvmlDeviceGetPciInfo, handle)
-        capability = ask(nv.nvmlDeviceGetCudaComputeCapability, handle)
-        address = pci.address(place.domain, place.bus, place.device) if place else None
-        self.identity = _unidentified(index) | {
-            "uuid": ask(nv.nvmlDeviceGetUUID, handle) or f"NVIDIA-{address or index}",
-            "name": ask(nv.nvmlDeviceGetName, handle) or "unknown",
-            "pci_bus_id": address,
-            "architecture": "sm_{}{}".format(*capability) if capability and 0 < capability[0] < 100 else None,
-            "driver_version": driver_version,
-        }
-        self.key = _key(handle)
-        self.folder = f"{pci.DEVICES}/{address}"
-        self.may_sleep = bool(address) and pci.may_sleep(self.folder)
+# An XID stays active this long on a card that it left healthy, so that a scrape sees it.
+_ACTIVE_XID_SECONDS = 300
 
 
 class Reader:
@@ -43,8 +26,9 @@ class Reader:
         self._watching = request.get("watch", False)
         self._owners = ProcessOwners()
         memory = request.get("memory") or {}
-        # Index -> who a card's devices were, so that a lost card keeps its name.
+        # Index -> the identities of a card and its slices, so that a lost card keeps its name.
         self._last_seen: dict[int, list[Reading]] = memory.get("last_seen", {})
+        # By the card's UUID.
         self._xids: dict[str, Reading] = memory.get("xids", {})
         self._initialise()
 
@@ -72,8 +56,10 @@ class Reader:
             # Once a card has been removed, an index may mean another.
             if max(self._last_seen, default=0) >= count:
                 self._last_seen = {}
-        found = [self._devices_at(index, request) for index in range(count)]
-        devices = [device | self._xids.get(device["uuid"], {}) for card in found for device in card]
+        found = [self._card_at(index, request) for index in range(count)]
+        for whole, *_ in filter(None, found):
+            whole |= self._xids_of(whole)
+        devices = [device for card in found for device in card[1:] or card]
         if not count:
             raise _nothing_usable("the NVIDIA driver has no cards", may_arrive=True)
         denied = found.count([])
@@ -82,11 +68,18 @@ class Reader:
             raise DownError(detail)
         faulty = not all(device.get("up", True) for device in devices)
         self._faulty_since = (self._faulty_since or time.monotonic()) if faulty else None
-        return {"devices": devices, "detail": detail, "memory": {"last_seen": self._last_seen, "xids": self._xids}}
+        return {
+            "devices": devices,
+            "cards": [card[0] for card in found if card[1:]],
+            "detail": detail,
+            "memory": {"last_seen": self._last_seen, "xids": self._xids},
+        }
 
-    def _devices_at(self, index: int, request: Request) -> list[Reading]:
+    def _card_at(self, index: int, request: Request) -> list[Reading]:
+        """The whole card and then its slices, or nothing if this process may not use it."""
         card = self._cards.get(index)
         if card and self._watching and card.may_sleep and pci.is_asleep(card.folder):
+            card.forget_readings()
             return [card.identity | {"problems": [pci.ASLEEP]}]
         try:
             try:
@@ -96,35 +89,27 @@ class Reader:
                 if error_code(error) == nv.NVML_ERROR_NO_PERMISSION:
                     return []
                 raise CardError(f"NVML cannot open it: {error}") from None
-            if card is None or card.key != _key(handle):
+            if card is None or _key(card.handle) != _key(handle):
                 card = self._cards[index] = Card(handle, index, self._driver_version)
                 self._last_seen[index] = [card.identity]
-                if self._events:
-                    ask(nv.nvmlDeviceRegisterEvents, handle, nv.nvmlEventTypeXidCriticalError, self._events)
-            return self._read_card(handle, card.identity, request)
+                self._watch_xids(card)
+            found = card.read(request, self._owners)
         except CardError as error:
+            if card:
+                card.forget_readings()
             state = {"up": False, "healthy": False, "problems": [str(error)]}
-            return [identity | state for identity in self._last_seen.get(index) or [_unidentified(index)]]
+            return [identity | state for identity in self._last_seen.get(index) or [unidentified(index)]]
+        self._last_seen[index] = [card.identity, *card.slices]
+        return found
 
-    def _read_card(self, handle: object, identity: Reading, request: Request) -> list[Reading]:
-        mode = ask(nv.nvmlDeviceGetMigMode, handle)
-        sliced = mode is not None and mode[0] == nv.NVML_DEVICE_MIG_ENABLE
-        parts = _slices(handle, identity) if sliced else [(handle, identity)]
-        self._last_seen[identity["index"]] = [who for _, who in parts] or [identity]
-        ecc = fields.ecc_errors(handle)
-        faults = fields.faults(handle, ecc)
-        if not parts:
-            return [identity | {"healthy": False, "problems": [*faults, "MIG is on, and it has no slice to use"]}]
-        devices = []
-        for part, who in parts:
-            device = who | {"healthy": not faults, "compute_mode": fields.compute_mode(part)}
-            if not sliced:
-                device |= {"ecc_errors": ecc, **(fields.sensors(part) if request.get("sensors") else {})}
-            # Memory comes last, so that whatever a listed process holds has left `free`.
-            device["processes"] = fields.processes(part, self._owners)
-            memory = fields.memory(part, who)
-            devices.append(device | memory | {"problems": [*faults, *memory.get("problems", ())]})
-        return devices
+    def _watch_xids(self, card: Card) -> None:
+        if self._events:
+            try:
+                nv.nvmlDeviceRegisterEvents(card.handle, nv.nvmlEventTypeXidCriticalError, self._events)
+            except nv.NVMLError as error:
+                error_code(error)
+            else:
+                self._xids.setdefault(card.identity["uuid"], {"xid_errors": {}, "xid_times": {}, "active_xid": 0})
 
     def _count_xids(self) -> None:
         for _ in range(_MOST_EVENTS if self._events else 0):
@@ -132,32 +117,22 @@ class Reader:
                 event = nv.nvmlEventSetWait(self._events, 0)
             except nv.NVMLError:
                 return
-            for index, card in self._cards.items():
-                if card.key == _key(event.device):
-                    # On a sliced card the first slice carries the count, so that it is counted once.
-                    record = self._xids.setdefault(self._last_seen[index][0]["uuid"], {"xid_errors": {}})
+            for card in self._cards.values():
+                if _key(card.handle) == _key(event.device) and (record := self._xids.get(card.identity["uuid"])):
                     code = str(event.eventData)
                     record["xid_errors"][code] = record["xid_errors"].get(code, 0) + 1
-                    record["last_xid"] = event.eventData
+                    record["xid_times"][code] = time.time()
+                    record |= {"last_xid": event.eventData, "active_xid": event.eventData, "faulty": False}
 
-
-def _slices(card: object, identity: Reading) -> list[tuple[object, Reading]]:
-    """Asked afresh each time, since a slice's handle goes stale when the card is cut up again."""
-    found: list[tuple[object, Reading]] = []
-    for position in range(ask(nv.nvmlDeviceGetMaxMigDeviceCount, card) or 0):
-        handle = ask(nv.nvmlDeviceGetMigDeviceHandleByIndex, card, position)
-        if handle and (uuid := ask(nv.nvmlDeviceGetUUID, handle)):
-            name = ask(nv.nvmlDeviceGetName, handle) or f"{identity['name']} MIG"
-            # The compute instances of one GPU instance share its memory.
-            instance = ask(nv.nvmlDeviceGetGpuInstanceId, handle)
-            group = None if instance is None else f"{identity['uuid']}/{instance}"
-            own = {"uuid": uuid, "name": name, "parent_uuid": identity["uuid"], "memory_group": group}
-            found.append((handle, identity | own))
-    return found
-
-
-def _unidentified(index: int) -> Reading:
-    return {"uuid": f"NVIDIA-{index}", "index": index, "name": "unknown", "vendor": "nvidia"}
+    def _xids_of(self, whole: Reading) -> Reading:
+        """The card's XID fields. The last XID stops being active once the card has recovered."""
+        record = self._xids.get(whole["uuid"], {})
+        if code := record.get("active_xid"):
+            if not whole.get("up", True) or any(whole.get("conditions", {}).values()):
+                record["faulty"] = True
+            elif record["faulty"] or time.time() > record["xid_times"][str(code)] + _ACTIVE_XID_SECONDS:
+                record["active_xid"] = 0
+        return record
 
 
 def _key(handle: object) -> bytes:

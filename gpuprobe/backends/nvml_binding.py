@@ -11,7 +11,7 @@ from gpuprobe.backends.base import DownError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
     from typing import Any
 
 
@@ -29,7 +29,7 @@ try:
 finally:
     del sys.modules["ctypes.util"]
 
-__all__ = ["MISMATCH", "CardError", "ask", "ask_either", "error_code", "nv", "running"]
+__all__ = ["MISMATCH", "CardError", "ask", "ask_either", "ask_struct", "error_code", "field_values", "nv", "running"]
 
 MISMATCH = "the NVIDIA library and the loaded driver are different versions"
 _DRIVER_FAULTS = {
@@ -45,6 +45,10 @@ _CARD_FAULTS = {
 }
 # nvmlProcessInfo_t's PID and size, by the version of the function that fills it in.
 _PROCESS_LAYOUTS = {"_v3": struct.Struct("IQ8x"), "_v2": struct.Struct("IQ8x"), "": struct.Struct("IQ")}
+# These drivers' version 3 has one more field, which later ones took out again.
+_WIDE_DRIVERS, _WIDE_LAYOUT = ("535.043", "535.086"), struct.Struct("IQ16x")
+# nvmlValue_t's members, by nvmlValueType_t.
+_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 _NOT_AVAILABLE = 2**64 - 1
 _process_buffer = ctypes.create_string_buffer(4096)
 
@@ -81,10 +85,24 @@ def ask_either(names: tuple[str, ...], *arguments: object) -> Any:
     return None
 
 
-def running(handle: object, kind: str) -> dict[int, int | None] | None:
+def ask_struct(function_name: str, struct_name: str, handle: object) -> Any:
+    """The structure as the function fills it in, or None where the binding, the driver or the card lacks it."""
+    function, kind = getattr(nv, function_name, None), getattr(nv, struct_name, None)
+    return answer if function and kind and ask(function, handle, ctypes.byref(answer := kind())) is not None else None
+
+
+def field_values(handle: object, fields: Sequence[int | tuple[int, int]]) -> list[Any]:
+    """The value of each field, or of each (field, scope), and None for those that the card lacks."""
+    if (answers := ask(nv.nvmlDeviceGetFieldValues, handle, fields)) is None:
+        return [None] * len(fields)
+    members = ((each, _VALUE_MEMBERS[each.valueType : each.valueType + 1]) for each in answers)
+    return [getattr(each.value, name[0], None) if name and not each.nvmlReturn else None for each, name in members]
+
+
+def running(handle: object, kind: str, driver_version: str | None) -> dict[int, int | None] | None:
     """PID -> bytes. pynvml's own wrappers ask the driver twice, and then spend most of a poll building objects."""
     global _process_buffer
-    if (found := _process_function(kind)) is None:
+    if (found := _process_function(kind, driver_version)) is None:
         return None
     function, layout = found
     for _ in range(3):
@@ -101,8 +119,10 @@ def running(handle: object, kind: str) -> dict[int, int | None] | None:
 
 
 @functools.cache
-def _process_function(kind: str) -> tuple[Callable[..., int], struct.Struct] | None:
+def _process_function(kind: str, driver_version: str | None) -> tuple[Callable[..., int], struct.Struct] | None:
+    release = ".".join(number.zfill(3) for number in (driver_version or "").split(".")[:2])
+    wide = _WIDE_DRIVERS[0] <= release <= _WIDE_DRIVERS[1]
     for version, layout in _PROCESS_LAYOUTS.items():
         if function := getattr(nv.nvmlLib, f"nvmlDeviceGet{kind}RunningProcesses{version}", None):
-            return function, layout
+            return function, _WIDE_LAYOUT if wide and version == "_v3" else layout
     return None

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from gpuprobe.backends.base import known, meminfo, scaled
-from gpuprobe.backends.nvml_binding import ask, ask_either, error_code, nv, running
+import re
+import time
+
+from gpuprobe.backends.base import listing, meminfo, read_text, scaled
+from gpuprobe.backends.nvml_binding import ask, ask_either, error_code, field_values, nv, running
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,19 +26,16 @@ _THROTTLE_BITS = {
 _CLOCKS = {"graphics": nv.NVML_CLOCK_GRAPHICS, "sm": nv.NVML_CLOCK_SM, "memory": nv.NVML_CLOCK_MEM}
 _THROTTLE_CALLS = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
 
-_RECOVERY_ACTION_FIELD = 230
-_RECOVERY_ACTIONS = {
-    1: "it needs a reset",
-    2: "the host needs a reboot",
-    4: "it must be drained and reset",
-    6: "its bus needs a reset",
-    7: "the system needs a reboot",
-}
-_INTEGRATED_ARCHITECTURES = (None, "sm_53", "sm_62", "sm_72", "sm_87", "sm_101", "sm_110", "sm_121")
-_INTEGRATED_NAMES = ("GB10", "Jetson", "Orin", "Tegra", "Thor", "nvgpu")
+_MEMORY_TEMPERATURE = 82
+# The driver samples each process about once a second.
+_UTILIZATION_SECONDS = 2
+
+_INTEGRATED_ARCHITECTURES = ("sm_53", "sm_62", "sm_72", "sm_87", "sm_101", "sm_110", "sm_121")
+_INTEGRATED_NAMES = r"\b(GB10|Jetson|Orin|Tegra|Thor|nvgpu)\b"
+_NODES = "/sys/devices/system/node"
 
 
-def memory(handle: object, identity: Reading) -> Reading:
+def memory(handle: object, identity: Reading, processes: list[Reading] | None, numa_node: int | None) -> Reading:
     # Version 1 counts the driver's reserve as used. Both agree on what is free.
     if (figures := ask(nv.nvmlDeviceGetMemoryInfo, handle, nv.nvmlMemory_v2)) is None:
         try:
@@ -44,73 +44,88 @@ def memory(handle: object, identity: Reading) -> Reading:
             if error_code(error) != nv.NVML_ERROR_NOT_SUPPORTED or not _is_integrated(identity):
                 return {"problems": [f"NVML gives no memory figures for it: {error}"]}
             total, free = meminfo()
-            used = None if total is None or free is None else total - free
+            sizes = [None] if processes is None else [process["used_bytes"] for process in processes]
+            used = None if None in sizes else sum(sizes)
             return {"total_bytes": total, "free_bytes": free, "used_bytes": used, "unified_memory": True}
-    reserved = getattr(figures, "reserved", None)
+    cached = 0 if numa_node is None else min(figures.used, _reclaimable_bytes(numa_node))
     return {
         "total_bytes": figures.total,
-        "free_bytes": figures.free,
-        "used_bytes": figures.used,
-        "reserved_bytes": reserved,
+        "free_bytes": figures.free + cached,
+        "used_bytes": figures.used - cached,
+        "reserved_bytes": getattr(figures, "reserved", None),
     }
 
 
 def _is_integrated(identity: Reading) -> bool:
     """A discrete card that withholds its figures must not be credited with the host's memory."""
-    named = any(name in identity["name"] for name in _INTEGRATED_NAMES)
-    return named or identity["architecture"] in _INTEGRATED_ARCHITECTURES
+    return bool(re.search(_INTEGRATED_NAMES, identity["name"])) or identity["architecture"] in _INTEGRATED_ARCHITECTURES
+
+
+def own_numa_node(card: object) -> int | None:
+    """The node that is this card's memory, on GH200 and GB200, where the kernel manages it. It has no CPU."""
+    node: int | None = ask_either(("nvmlDeviceGetNumaNodeId",), card)
+    return node if f"node{node}" in listing(_NODES) and not read_text(f"{_NODES}/node{node}/cpulist") else None
+
+
+def _reclaimable_bytes(node: int) -> int:
+    """The clean cached files on a NUMA node. NVML counts them as used, and the kernel drops them on demand."""
+    lines = (line.split() for line in (read_text(f"{_NODES}/node{node}/meminfo") or "").split("\n"))
+    sizes = {line[2].removesuffix(":"): int(line[3]) * 1024 for line in lines if len(line) == 5}
+    files = sizes.get("Active(file)", 0) + sizes.get("Inactive(file)", 0)
+    return max(0, files - sizes.get("Dirty", 0) - sizes.get("Writeback", 0))
 
 
 def compute_mode(handle: object) -> str | None:
     return _COMPUTE_MODES.get(ask(nv.nvmlDeviceGetComputeMode, handle))
 
 
-def processes(handle: object, owners: ProcessOwners) -> list[Reading] | None:
-    if (compute := running(handle, "Compute")) is None:
+def processes(handle: object, owners: ProcessOwners, driver_version: str | None) -> list[Reading] | None:
+    if (compute := running(handle, "Compute", driver_version)) is None:
         return None
-    compute = (running(handle, "MPSCompute") or {}) | compute
+    compute = (running(handle, "MPSCompute", driver_version) or {}) | compute
     found = [owners.process(pid, size) for pid, size in compute.items()]
     # One that both computes and draws is in two lists, with its whole size in each.
-    drawing = (running(handle, "Graphics") or {}).items()
+    drawing = (running(handle, "Graphics", driver_version) or {}).items()
     return found + [owners.process(pid, size) | {"graphics_only": True} for pid, size in drawing if pid not in compute]
 
 
-def ecc_errors(handle: object) -> dict[str, int]:
-    """Since the driver was loaded, or the card was reset."""
-    count = nv.nvmlDeviceGetTotalEccErrors
-    return known(
-        corrected=ask(count, handle, nv.NVML_MEMORY_ERROR_TYPE_CORRECTED, nv.NVML_VOLATILE_ECC),
-        uncorrected=ask(count, handle, nv.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nv.NVML_VOLATILE_ECC),
-    )
+def add_utilization(card: object, processes: list[Reading]) -> None:
+    """Give each process its share of recent time in which its kernels ran, where the driver keeps that."""
+    try:
+        samples = nv.nvmlDeviceGetProcessUtilization(card, int((time.time() - _UTILIZATION_SECONDS) * 10**6))
+    except nv.NVMLError as error:
+        # The driver has no sample of an idle process. With none at all, pynvml may take success for an error.
+        if error_code(error) not in (nv.NVML_ERROR_NOT_FOUND, nv.NVML_SUCCESS):
+            return
+        samples = []
+    latest = {sample.pid: sample.smUtil for sample in sorted(samples, key=lambda sample: sample.timeStamp)}
+    for process in processes:
+        process["utilization_ratio"] = latest.get(process["pid"], 0) / 100
 
 
-def faults(card: object, ecc: dict[str, int]) -> list[str]:
-    """Why a card that answers should get no new work."""
-    found = []
-    fields = ask(nv.nvmlDeviceGetFieldValues, card, [_RECOVERY_ACTION_FIELD])
-    if fields and fields[0].nvmlReturn == nv.NVML_SUCCESS:
-        if action := _RECOVERY_ACTIONS.get(fields[0].value.uiVal):
-            found.append(action)
-    elif 0 < (count := ecc.get("uncorrected", 0)) < 2**31 - 16:
-        # An older driver does not say whether it has contained them.
-        found.append(f"it has had {count} uncorrected ECC error{'s' * (count > 1)} since its last reset")
-    if ecc:
-        if rows := ask(nv.nvmlDeviceGetRemappedRows, card):
-            found += ["it has failed to remap a bad memory row"] if rows[3] else []
-        elif ask(nv.nvmlDeviceGetRetiredPagesPendingStatus, card):
-            found.append("it needs a reset to retire a bad memory page")
-    return found
+def vgpu_licensed(card: object) -> bool | None:
+    if (licences := ask(nv.nvmlDeviceGetGridLicensableFeatures, card)) is None:
+        return None
+    features = licences.gridLicensableFeatures[
+        : licences.licensableFeaturesCount * bool(licences.isGridLicenseSupported)
+    ]
+    return any(feature.featureState for feature in features)
 
 
 def sensors(card: object) -> Reading:
     rates = ask(nv.nvmlDeviceGetUtilizationRates, card)
     reasons = ask_either(_THROTTLE_CALLS, card)
     clocks = {name: ask(nv.nvmlDeviceGetClockInfo, card, clock) for name, clock in _CLOCKS.items()}
+    encoder, decoder = ask(nv.nvmlDeviceGetEncoderUtilization, card), ask(nv.nvmlDeviceGetDecoderUtilization, card)
     throttled = reasons is not None and reasons < 2**31
     return {
         "utilization_ratio": rates and rates.gpu / 100,
         "memory_utilization_ratio": rates and rates.memory / 100,
         "temperature_celsius": ask(nv.nvmlDeviceGetTemperature, card, nv.NVML_TEMPERATURE_GPU),
+        # Cards with no such sensor give 0.
+        "memory_temperature_celsius": field_values(card, [_MEMORY_TEMPERATURE])[0] or None,
+        "encoder_utilization_ratio": encoder and encoder[0] / 100,
+        "decoder_utilization_ratio": decoder and decoder[0] / 100,
         "power_watts": scaled(ask(nv.nvmlDeviceGetPowerUsage, card), 1000),
         "power_limit_watts": scaled(ask(nv.nvmlDeviceGetEnforcedPowerLimit, card), 1000),
         "energy_joules": scaled(ask(nv.nvmlDeviceGetTotalEnergyConsumption, card), 1000),

@@ -36,3 +36,8 @@ def may_sleep(folder: str) -> bool:
 
 def is_asleep(folder: str) -> bool:
     return read_text(f"{folder}/power/runtime_status") in ("suspended", "suspending")
+
+
+def hwmon_folder(folder: str) -> str:
+    """Where the card's sensors are. It need not exist."""
+    return f"{folder}/hwmon/{min(listing(f'{folder}/hwmon'), default='')}"

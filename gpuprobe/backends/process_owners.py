@@ -22,11 +22,11 @@ _GPU_MAPPINGS = (b"/dev/nvidia", b"/libcuda.so", b"/dev/kfd", b"/dev/dri/")
 
 
 class ProcessOwners:
-    def __init__(self, proc: str = "/proc", pod_logs: str = "/var/log/pods") -> None:
-        self._proc, self._pod_logs = proc, pod_logs
+    def __init__(self, proc: str = "/proc", logs: str = "/var/log") -> None:
+        self._proc, self._logs = proc, logs
         self._now: dict[int, tuple[float, Reading]] = {}
         self._before: dict[int, tuple[float, Reading]] = {}
-        self._pods: dict[str, str] | None = None
+        self._pods: dict[str, dict[str, str]] | None = None
         self._time = time.monotonic()
         self._users: dict[int, str] = {}
         try:
@@ -55,7 +55,7 @@ class ProcessOwners:
             return {}
         facts = cgroup_owners((read_bytes(f"{folder}/cgroup") or b"").decode(errors="replace"))
         if "pod" in facts:
-            facts["pod"] = self._pod_name(facts["pod"])
+            facts |= self._kubernetes_names(facts["pod"], facts.get("container", ""))
         return {"name": _name(read_bytes(f"{folder}/comm") or b""), "user": self._user(int(uid[1])), **facts}
 
     def _user(self, uid: int) -> str:
@@ -66,12 +66,17 @@ class ProcessOwners:
                 return str(uid)
         return self._users[uid]
 
-    def _pod_name(self, uid: str) -> str:
-        """`namespace/name` where the kubelet's log folders, named NAMESPACE_NAME_UID, can be listed."""
+    def _kubernetes_names(self, pod: str, container: str) -> dict[str, str]:
+        """`pod` as namespace/name, and `container_name`, as far as the names of the kubelet's logs give them."""
         if self._pods is None:
-            folders = (name.split("_") for name in listing(self._pod_logs) if name.isascii())
-            self._pods = {parts[2]: f"{parts[0]}/{parts[1]}" for parts in folders if len(parts) == 3}
-        return self._pods.get(uid, uid)
+            self._pods = {}
+            for name in listing(f"{self._logs}/pods"):
+                if found := re.fullmatch(r"([\w.-]+)_([\w.-]+)_([\w-]+)", name, re.ASCII):
+                    self._pods[found[3]] = {"pod": f"{found[1]}/{found[2]}"}
+            for name in listing(f"{self._logs}/containers"):
+                if found := re.fullmatch(r"([\w.-]+)_([\w.-]+)_([\w-]+)-([0-9a-f]{64})\.log", name, re.ASCII):
+                    self._pods[found[4][:12]] = {"pod": f"{found[2]}/{found[1]}", "container_name": found[3]}
+        return self._pods.get(container) or self._pods.get(pod, {})
 
 
 def cgroup_owners(cgroups: str) -> dict[str, str]:

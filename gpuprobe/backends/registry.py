@@ -5,14 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from gpuprobe.backends.amd import Amd
+from gpuprobe.backends.intel import Intel
 from gpuprobe.backends.nvidia import Nvidia
-from gpuprobe.backends.vendor import Allowance, Vendor
+from gpuprobe.backends.vendor import SHARED_CONDITIONS, Allowance, Vendor
 
 if TYPE_CHECKING:
     from gpuprobe.snapshot import Device, Runtime
 
 # Devices are numbered in this order, and a job that names no runtime gets the first one that the host has.
-VENDORS: dict[str, Vendor] = {vendor.name: vendor for vendor in (Nvidia(), Amd())}
+VENDORS: dict[str, Vendor] = {vendor.name: vendor for vendor in (Nvidia(), Amd(), Intel())}
 
 # The one backend that belongs to no vendor.
 OPENCL: Runtime = "opencl"
@@ -20,6 +21,7 @@ VENDOR_OF_BACKEND = {name: vendor for vendor in VENDORS.values() for name in ven
 BACKENDS = (*VENDOR_OF_BACKEND, OPENCL)
 BACKENDS_OF = {**{vendor.runtime: vendor.backends for vendor in VENDORS.values()}, OPENCL: (OPENCL,)}
 VARIABLES = tuple(dict.fromkeys(name for vendor in VENDORS.values() for name in vendor.variables))
+CONDITIONS = SHARED_CONDITIONS | {name: each for it in VENDORS.values() for name, each in it.conditions.items()}
 
 # For a GPU whose vendor is not registered, which only OpenCL can see.
 _OTHER_CONTEXT = Allowance(64 * 2**20, 64 * 2**20)
@@ -35,4 +37,4 @@ def bare_context(device: Device, runtime: Runtime | None = None) -> Allowance:
     if device.type == "cpu":
         return Allowance(0, 0)
     vendor = VENDORS.get(device.vendor)
-    return vendor.context(device, runtime or vendor.runtime) if vendor else _OTHER_CONTEXT
+    return vendor.context(device, runtime or vendor.runtime_of(device)) if vendor else _OTHER_CONTEXT

@@ -12,7 +12,7 @@ from ctypes import byref, c_float, c_int64, c_uint32, c_uint64
 
 from gpuprobe.backends import amdgpu, pci
 from gpuprobe.backends.amd_topology import Unit
-from gpuprobe.backends.base import AbsentError, DownError, read_number, scaled
+from gpuprobe.backends.base import AbsentError, DownError, known, read_number, scaled
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -61,8 +61,8 @@ class Reader(amdgpu.Reader):
         if (number := self._numbers.get(unit.address)) is None:
             return super()._pool(unit, pool)
         # For an APU with no VRAM, newer libraries give KFD's figure and so hide that it is host memory.
-        if read_number(f"{unit.folder}/mem_info_{pool}_total") == 0:
-            return 0, 0
+        if not read_number(f"{unit.folder}/mem_info_{pool}_total"):
+            return super()._pool(unit, pool)
         used = self._get("rsmi_dev_memory_usage_get", c_uint64, number, _POOLS[pool])
         # The library reports success and 0 for a counter that it cannot read, so a full card would look empty.
         used = used or read_number(f"{unit.folder}/mem_info_{pool}_used")
@@ -84,7 +84,7 @@ class Reader(amdgpu.Reader):
             "energy_joules": self._energy(number),
         }
         # The rest come from sysfs, since the library's structures have changed shape between releases.
-        return super()._sensors(unit) | {field: value for field, value in read.items() if value is not None}
+        return super()._sensors(unit) | known(**read)
 
     def _energy(self, number: int) -> float | None:
         count, microjoules, timestamp = c_uint64(), c_float(), c_uint64()

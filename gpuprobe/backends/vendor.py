@@ -28,6 +28,21 @@ class Allowance(NamedTuple):
     error: int
 
 
+class Condition(NamedTuple):
+    """A state that a reader can report. A card with a fault gets no job, and one with a warning still does."""
+
+    level: Literal["fault", "warning", "note"]
+    message: str
+    fix: str
+
+
+RESET = f"{KERNEL_LOG}. Stop its jobs and any exporter, then reset the card or reboot."
+SHARED_CONDITIONS = {
+    "sensors_failed": Condition("fault", "none of its sensors answers", RESET),
+    "uncorrected_errors": Condition("fault", "it has had uncorrected ECC errors since its last reset", RESET),
+}
+
+
 class Visible(NamedTuple):
     devices: tuple[Device, ...]
     # False when the runtime may number them otherwise, so that an index could mean another card.
@@ -50,6 +65,7 @@ class Vendor(ABC):
     variables: tuple[str, ...]
     kernel_drivers: tuple[str, ...]
     container_fix: str
+    conditions: Mapping[str, Condition] = {}
 
     @abstractmethod
     def watched_paths(self) -> Sequence[str]:
@@ -70,6 +86,10 @@ class Vendor(ABC):
     @abstractmethod
     def export(self, chosen: Sequence[Device], gpus: Sequence[Device], runtime: Runtime) -> dict[str, str]:
         """The variables under which a job sees just `chosen`, whatever it would have inherited."""
+
+    def runtime_of(self, device: Device) -> Runtime:
+        """The runtime that a job on this device uses unless it says otherwise."""
+        return self.runtime
 
     def ruled_out(self) -> str | None:
         """Why its backends certainly have nothing to read, so that no worker need start."""

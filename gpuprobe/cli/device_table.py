@@ -23,12 +23,14 @@ _STATE_COLOURS = {"up": "green", "down": "red"}
 
 def snapshot_text(snapshot: Snapshot) -> str:
     devices = _numbered(snapshot.devices)
+    # A divided card's own row holds its sensors.
+    rows = devices | {f"{card.index}*": card for card in snapshot.cards}
     sections = [_title(snapshot)]
     if devices:
         # The states come last, which may be off the screen.
         down = ", ".join(backend.name for backend in snapshot.backends if backend.state == "down")
         sections.append(down and click.style(wrap(f"Devices may be missing. Down: {down}"), fg="red"))
-        sections += (_memory_table(devices), "\n".join(_notes(devices, snapshot.leases)), _process_table(devices))
+        sections += (_memory_table(rows), "\n".join(_notes(rows, snapshot.leases)), _process_table(devices))
         sections += (_identity_table(devices), "\n".join(_limit_lines(devices)))
     sections.append("\n".join(_backend_line(backend) for backend in snapshot.backends if backend.state != "skipped"))
     if snapshot.origin == "live" and (not devices or any(backend.state == "down" for backend in snapshot.backends)):
@@ -72,7 +74,7 @@ def _memory_table(devices: Numbered) -> str:
         (
             number,
             printable(device.name),
-            _memory_bar(device),
+            _memory_bar(device, divided=number.endswith("*")),
             _figure(device.free_bytes, 1 / GIB, ".1f"),
             _figure(device.total_bytes, 1 / GIB, ".1f"),
             _figure(device.utilization_ratio, 1, ".0%"),
@@ -88,9 +90,11 @@ def _figure(value: float | None, factor: float, form: str, unit: str = "") -> st
     return _UNKNOWN if value is None else f"{value * factor:{form}}{unit}"
 
 
-def _memory_bar(device: Device) -> str:
+def _memory_bar(device: Device, *, divided: bool) -> str:
     if not device.up:
         return click.style("down", fg="red", bold=True)
+    if divided:
+        return "whole card"
     if device.free_bytes is None or not device.total_bytes:
         return "unknown"
     share = 1 - device.free_bytes / device.total_bytes
@@ -99,7 +103,7 @@ def _memory_bar(device: Device) -> str:
 
 def _notes(devices: Numbered, leases: Sequence[Lease]) -> Iterator[str]:
     for number, device in devices.items():
-        notes = [*["cannot take work"] * (device.healthy is False), *device.problems]
+        notes = [*["cannot take work"] * (device.healthy is False), *device.problems, *device.warnings]
         if device.type == "cpu":
             notes.append("a CPU, which takes only jobs with `runtime: opencl`")
         elif device.unified_memory:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from msgspec import Struct
 
 from gpuprobe.backends.base import listing, read_text
-from gpuprobe.backends.registry import VENDOR_OF_BACKEND, VENDORS
-from gpuprobe.backends.vendor import ASK_FOR_ACCESS, KERNEL_LOG, in_container
+from gpuprobe.backends.registry import VENDOR_OF_BACKEND
+from gpuprobe.backends.vendor import ASK_FOR_ACCESS, KERNEL_LOG, RESET
+from gpuprobe.probe.health import active_conditions, fixes
 from gpuprobe.probe.presence import opencl_vendors_folder
 from gpuprobe.probe.visible import visible_devices
 from gpuprobe.snapshot import Backend, Device, Snapshot
@@ -69,15 +69,14 @@ def _of_opencl(detail: str) -> Finding:
 
 def _of_device(device: Device) -> Iterator[Finding]:
     problems = "; ".join(device.problems)
-    if "MIG" in problems:
-        fix = "Create slices with `sudo nvidia-smi mig -cgi PROFILE -C`, or turn MIG off."
-        yield Finding(device.label, "problem", problems, fix)
-    elif device.healthy is False or not device.up:
-        fix = f"{KERNEL_LOG}. Stop its jobs and any exporter, then reset the card or reboot."
-        yield Finding(device.label, "problem", problems or "it cannot take work", fix)
+    if device.healthy is False or not device.up:
+        yield Finding(device.label, "problem", problems or "it cannot take work", " ".join(fixes(device)) or RESET)
     elif device.free_bytes is None:
         why = problems or "OpenCL has no standard way to ask"
         yield Finding(device.label, "note", f"its free memory is unknown, so preflight cannot pass a job on it: {why}")
+    for condition in active_conditions(device.conditions):
+        if condition.level == "warning":
+            yield Finding(device.label, "problem", condition.message, condition.fix)
     if device.compute_mode == "prohibited":
         fix = f"Run `sudo nvidia-smi -i {device.index} -c DEFAULT`."
         yield Finding(device.label, "problem", "its compute mode forbids every process", fix)
@@ -98,11 +97,3 @@ def _of_environment(snapshot: Snapshot, environ: Mapping[str, str]) -> Iterator[
     if any(process.user is None for device in snapshot.devices for process in device.processes or ()):
         fix = "In a container, share the host's PIDs (`--pid host`, or hostPID). Elsewhere, check /proc's hidepid."
         yield Finding("environment", "note", "some processes that hold memory cannot be seen from here", fix)
-    amd = any("hip" in device.limits for device in snapshot.devices)
-    if amd and not os.access("/dev/kfd", os.R_OK | os.W_OK):
-        fix = (
-            VENDORS["amd"].container_fix if in_container() else "Add the user to the `render` group, and log in again."
-        )
-        yield Finding(
-            "environment", "note", "this user can read the AMD cards, but cannot open /dev/kfd to use them", fix
-        )

@@ -44,6 +44,7 @@ def _query(*, kernels: bool) -> str:
         _computed(series.DOWN, f"up == 0 and on (job, instance) last_over_time({series.HOST_INFO}[{_MISSED_FOR}])"),
         _computed(series.AVAILABLE_SCRAPED, f"timestamp({series.AVAILABLE})"),
         _computed(series.MODE, f"{series.MODE} == 1"),
+        _computed(series.CONDITION, f"{series.CONDITION} == 1"),
     )
     scraped = series.FOR_EVERY_JOB + (series.KERNEL_LIMITS if kernels else ())
     # Each `or` goes through all that stands before it, so the bulk comes last.

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import os
+import time
 from collections.abc import Iterable, Sequence
 
 from gpuprobe.backends.registry import BACKENDS, BACKENDS_OF, OPENCL, VENDOR_OF_BACKEND
 from gpuprobe.errors import InputError
 from gpuprobe.probe.host_memory import own_memory
-from gpuprobe.probe.merge import LIBCUDA, snapshot_of
+from gpuprobe.probe.merge import LIBCUDA, cuda_fails, snapshot_of
 from gpuprobe.probe.presence import driver_file_times
 from gpuprobe.probe.source import Source, collect, stop_all
 from gpuprobe.snapshot import Runtime, Snapshot
 from gpuprobe.text import did_you_mean
 
 DEFAULT_TIMEOUT = 5.0
+_CUDA_RETRY_SECONDS = 5.0
 
 
 def chosen_backends(backends: Iterable[str] | None) -> tuple[str, ...]:
@@ -37,6 +40,7 @@ class HostProbe:
         self._backends = chosen_backends(backends)
         self._sources = {name: Source(name, timeout) for name in (*BACKENDS, LIBCUDA)}
         self._file_times: dict[str, object] = {}
+        self._cuda_asked_at: float | None = None
 
     def __enter__(self) -> HostProbe:
         return self
@@ -62,10 +66,7 @@ class HostProbe:
 
     def full_snapshot(self) -> Snapshot:
         self._read(self._backends, sensors=True)
-        if self._sources["nvml"].state == "up":
-            self._read([LIBCUDA], sensors=False)
-            self._sources[LIBCUDA].release()
-        return self._snapshot_of([*self._backends, LIBCUDA])
+        return self._snapshot_of(self._backends)
 
     def _needed(self, runtime: Runtime | None) -> list[str]:
         # OpenCL has its own limits, and the others have the free memory.
@@ -79,6 +80,18 @@ class HostProbe:
             source.advance()
             if not source.busy and not self._is_still_absent(source):
                 source.ask({"sensors": sensors})
+            # Where there is surely a driver, the two can start side by side.
+            if source.name == "nvml" and os.path.exists("/dev/nvidiactl"):
+                self._ask_cuda()
+
+    def _ask_cuda(self) -> None:
+        """Find out whether CUDA starts. That is slow, so it is done once, and again only while it fails."""
+        libcuda, now = self._sources[LIBCUDA], time.monotonic()
+        libcuda.advance()
+        due = self._cuda_asked_at is None or (cuda_fails(libcuda) and now > self._cuda_asked_at + _CUDA_RETRY_SECONDS)
+        if due and not libcuda.busy:
+            self._cuda_asked_at = now
+            libcuda.ask({})
 
     def _is_still_absent(self, source: Source) -> bool:
         """`run` reads ten times a second, and must not start a worker each time to find nothing."""
@@ -91,8 +104,12 @@ class HostProbe:
         sources = [self._sources[name] for name in names]
         self._ask((source.name for source in sources), sensors=sensors)
         collect(sources)
+        if any(source.name == "nvml" and source.state == "up" for source in sources):
+            self._ask_cuda()
+            collect([self._sources[LIBCUDA]])
+            self._sources[LIBCUDA].release()
 
     def _snapshot_of(self, asked: Sequence[str]) -> Snapshot:
         """The snapshot from the backends in `asked`. Another's earlier answer would be stale."""
-        sources = {name: each if name in asked else Source(name, 0) for name, each in self._sources.items()}
+        sources = {name: each if name in (*asked, LIBCUDA) else Source(name, 0) for name, each in self._sources.items()}
         return snapshot_of(sources, own_memory())

@@ -11,19 +11,22 @@ from msgspec.structs import replace
 
 from gpuprobe.backends.base import meminfo
 from gpuprobe.backends.registry import BACKENDS, VENDOR_OF_BACKEND
+from gpuprobe.probe.health import with_conditions
 from gpuprobe.probe.limits import documented_limits
 from gpuprobe.probe.source import Source
 from gpuprobe.snapshot import Device, HostMemory, Snapshot
 
-# Not a backend: it only replaces the documented limits of NVML's devices.
+# Not a backend: it only says whether CUDA starts, and replaces the documented limits of NVML's devices.
 LIBCUDA = "cuda"
 
 
 def snapshot_of(sources: Mapping[str, Source], memory: HostMemory | None) -> Snapshot:
+    devices = merged(sources)
     return Snapshot(
         host=os.uname().nodename.encode(errors="replace").decode(),
         time=time.time(),
-        devices=tuple(merged(sources)),
+        devices=tuple(devices),
+        cards=_cards(sources, devices),
         backends=tuple(sources[name].backend for name in BACKENDS),
         host_memory=memory,
     )
@@ -36,13 +39,32 @@ def merged(sources: Mapping[str, Source]) -> list[Device]:
     """
     devices = _native(sources)
     if sources[LIBCUDA].state == "up":
-        by_digits = {_digits(device.uuid): device for device in devices.values()}
-        for seen in sources[LIBCUDA].devices:
-            if device := by_digits.get(seen.uuid):
-                devices[device.uuid] = replace(device, limits=device.limits | seen.limits)
+        _add_libcuda(devices, sources[LIBCUDA])
     if sources["opencl"].state == "up":
         _add_opencl(devices, sources["opencl"].devices, polled=sources["opencl"].polled)
     return [device for device in devices.values() if device.backends]
+
+
+def _cards(sources: Mapping[str, Source], devices: Sequence[Device]) -> tuple[Device, ...]:
+    """The divided cards, each once, under the index of its first device."""
+    indices = {device.parent_uuid: device.index for device in reversed(devices)}
+    found = (card for source in reversed(list(sources.values())) if source.state == "up" for card in source.cards)
+    return tuple(
+        {card.uuid: replace(card, index=indices[card.uuid]) for card in found if card.uuid in indices}.values()
+    )
+
+
+def cuda_fails(libcuda: Source) -> bool:
+    return any(libcuda.reply.get("conditions", {}).values())
+
+
+def _add_libcuda(devices: dict[str, Device], libcuda: Source) -> None:
+    seen = {each.uuid: each.limits for each in libcuda.devices}
+    for uuid, device in devices.items():
+        if device.native_runtime == "cuda" and device.up:
+            if limits := seen.get(_digits(uuid)):
+                device = replace(device, limits=device.limits | limits)
+            devices[uuid] = with_conditions(device, libcuda.reply["conditions"])
 
 
 def only_opencl_knows_free(sources: Mapping[str, Source]) -> bool:

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from gpuprobe.backends.pci import ASLEEP
 from gpuprobe.backends.registry import BACKENDS, VENDOR_OF_BACKEND
 from gpuprobe.probe.host import DEFAULT_TIMEOUT, chosen_backends
 from gpuprobe.probe.host_memory import host_memory
-from gpuprobe.probe.merge import LIBCUDA, native_uuids, only_opencl_knows_free, snapshot_of
+from gpuprobe.probe.merge import LIBCUDA, cuda_fails, native_uuids, only_opencl_knows_free, snapshot_of
 from gpuprobe.probe.presence import driver_file_times
 from gpuprobe.probe.source import Source, stop_all, wait_for_sources
 from gpuprobe.snapshot import Snapshot
@@ -25,6 +26,8 @@ _GATHER_SECONDS = 0.05
 _RETRY_SHARE = 0.1
 _LONGEST_RETRY = 60.0
 _ABSENT_RETRY = 600.0
+# CUDA is slow to start, so whether it still does is checked after this many polls, and sooner while it fails.
+_CUDA_POLLS, _FAILING_CUDA_POLLS = 300, 10
 
 
 class _Retry:
@@ -52,7 +55,7 @@ class _Retry:
 
 
 class Monitor:
-    """No reading in `snapshot` is older than the interval plus the timeout."""
+    """No reading in `snapshot` is older than the interval plus the timeout, but for the readers' slow ones."""
 
     def __init__(
         self, backends: Sequence[str] | None = None, interval: float = 1.0, timeout: float = DEFAULT_TIMEOUT
@@ -62,6 +65,7 @@ class Monitor:
         self._retries = {name: _Retry(name) for name in chosen_backends(backends)}
         # The native devices for which OpenCL's and libcuda's limits were last read.
         self._limits_read_for: dict[str, Sequence[str]] = {}
+        self._polls_since_cuda = 0
         self._published = threading.Condition()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
@@ -110,7 +114,9 @@ class Monitor:
                     replace(each, **failed) if each.name in self._retries else each for each in self.snapshot.backends
                 )
                 self._publish(
-                    replace(self.snapshot, time=time.time(), devices=(), host_memory=None, backends=tuple(down))
+                    replace(
+                        self.snapshot, time=time.time(), devices=(), cards=(), host_memory=None, backends=tuple(down)
+                    )
                 )
                 stop_all(list(self._sources.values()))
                 self._sources = {name: Source(name, source.timeout) for name, source in self._sources.items()}
@@ -142,6 +148,7 @@ class Monitor:
     def _start_round(self, now: float) -> bool:
         """Ask each backend that is due. True if the snapshot has changed without any worker's answer."""
         changed = False
+        self._expire_cuda_check()
         for name, retry in self._retries.items():
             source = self._sources[name]
             if name == "opencl" and source.state == "up" and not only_opencl_knows_free(self._sources):
@@ -152,6 +159,15 @@ class Monitor:
                 source.ask(_REQUEST)
                 changed |= self._has_changed(source)
         return changed
+
+    def _expire_cuda_check(self) -> None:
+        libcuda = self._sources[LIBCUDA]
+        self._polls_since_cuda += 1
+        due = self._polls_since_cuda >= (_FAILING_CUDA_POLLS if cuda_fails(libcuda) else _CUDA_POLLS)
+        # Starting CUDA would wake a sleeping card.
+        if due and libcuda.state != "absent" and not any(ASLEEP in each.problems for each in self.snapshot.devices):
+            self._polls_since_cuda = 0
+            self._limits_read_for.pop(LIBCUDA, None)
 
     def _update(self) -> None:
         self._publish(snapshot_of(self._sources, host_memory()))

@@ -54,7 +54,8 @@ def parse_snapshot(data: bytes, source: str) -> Snapshot:
         raise InputError("two devices have the same uuid", file=source, key="devices")
     if snapshot.host_memory and not 0 <= snapshot.host_memory.available_bytes <= LARGEST_SIZE:
         raise InputError("available_bytes is impossible", file=source, key="host_memory")
-    return replace(snapshot, origin="replay", devices=tuple(map(_restored, snapshot.devices)))
+    devices, cards = tuple(map(_restored, snapshot.devices)), tuple(map(validated, snapshot.cards))
+    return replace(snapshot, origin="replay", devices=devices, cards=cards)
 
 
 def _restored(device: Device) -> Device:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import get_args
 
+from gpuprobe.probe.health import with_conditions
 from gpuprobe.snapshot import Backend, ComputeMode, Device, HostMemory, Limits, Runtime
 from gpuprobe.units import LARGEST_SIZE
 
@@ -14,6 +15,7 @@ _Key = tuple[str, ...]
 HOST_INFO = "gpuprobe_host_info"
 DEVICE_INFO = "gpuprobe_device_info"
 AVAILABLE = "gpuprobe_memory_available_bytes"
+CONDITION = "gpuprobe_device_condition"
 RESERVED = "gpuprobe_memory_reserved_bytes"
 HOST_TOTAL, HOST_AVAILABLE = "gpuprobe_host_memory_total_bytes", "gpuprobe_host_memory_available_bytes"
 MODE = "gpuprobe_compute_mode"
@@ -61,7 +63,7 @@ _DESCRIBED_BY = (
     "memory_group",
     "unified_memory",
 )
-OWN_LABELS = frozenset({"__name__", "uuid", "backend", "mode", "runtime", "dimension", *_DESCRIBED_BY})
+OWN_LABELS = frozenset({"__name__", "uuid", "backend", "mode", "condition", "runtime", "dimension", *_DESCRIBED_BY})
 _LIMITS = frozenset(_JOB_LIMITS + KERNEL_LIMITS)
 _TOLD_APART_BY = {MODE: "mode", BACKEND_UP: "backend", LAST_SUCCESS: "backend", ADVANCING: "backend"}
 _STRICTEST_FIRST: tuple[ComputeMode, ...] = ("prohibited", "exclusive_process", "default")
@@ -80,6 +82,7 @@ class Readings:
         self.values: dict[str | _Key, float] = {}
         self.limits: dict[_Key, float] = {}
         self.info: Labels = {}
+        self.conditions: dict[str, bool] = {}
 
     def add(self, metric: str, labels: Labels, value: float) -> None:
         if not 0 <= value <= LARGEST_SIZE:
@@ -90,6 +93,8 @@ class Readings:
             self.limits[metric, runtime, labels.get("exported_dimension") or labels.get("dimension", "")] = value
         elif metric in _TOLD_APART_BY:
             self.values[metric, own_label(labels, _TOLD_APART_BY[metric])] = value
+        elif metric == CONDITION:
+            self.conditions[own_label(labels, "condition")] = True
         elif metric == DEVICE_INFO:
             self.info = labels
         else:
@@ -133,7 +138,7 @@ def device_from(uuid: str, readings: Readings, scraped: float) -> Device | None:
         unclaimed = free - available
     else:
         free, unclaimed = free if leases_unknown else None, None
-    return Device(
+    device = Device(
         uuid=uuid,
         index=int(info["gpu"]),
         name=info["name"],
@@ -157,6 +162,7 @@ def device_from(uuid: str, readings: Readings, scraped: float) -> Device | None:
         limits=dict(_limits_by_runtime(tuple(readings.limits.items()))),
         reported_taken=readings.flag("gpuprobe_exclusive_taken"),
     )
+    return with_conditions(device, readings.conditions) if readings.conditions else device
 
 
 @lru_cache(maxsize=256)  # A fleet has few kinds of card.

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from gpuprobe.backends.registry import VENDOR_OF_BACKEND
+from gpuprobe.probe.health import with_conditions
 from gpuprobe.probe.validation import validated
 from gpuprobe.probe.worker import GRACE_SECONDS, Worker
 from gpuprobe.snapshot import Backend, Device
@@ -32,6 +33,7 @@ class Source:
         self.reply: dict[str, Any] = {}
         # The last good reading. It is current only while the state is "up".
         self.devices: Sequence[Device] = ()
+        self.cards: Sequence[Device] = ()
         self.last_success: float | None = None
         self._poll_seconds: float | None = None
         self.timeout = timeout
@@ -134,10 +136,12 @@ class Source:
             self.ask(self._request)
             return False
         try:
-            self.devices = [validated(device) for device in msgspec.convert(reply.get("devices", ()), list[Device])]
+            devices, cards = (msgspec.convert(reply.get(part, ()), list[Device]) for part in ("devices", "cards"))
         except msgspec.ValidationError as error:
             self._conclude("down", f"its reading makes no sense: {error}")
             return True
+        self.devices = [with_conditions(validated(device), device.conditions) for device in devices]
+        self.cards = [validated(card) for card in cards]
         self._poll_seconds, self.last_success, self._answered_by = seconds, time.time(), self._worker
         self._conclude("up", reply.get("detail"), reply)
         return True

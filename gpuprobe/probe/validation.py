@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gpuprobe.snapshot import Device, Limits
+from gpuprobe.snapshot import Device, Limits, Process
 from gpuprobe.units import LARGEST_SIZE
 
 # Each bound is far above any real part, and below the all-ones values that drivers give for "no reading".
@@ -14,14 +14,34 @@ _RANGES = (
     ("total_bytes", 1, LARGEST_SIZE),
     ("utilization_ratio", 0, 1),
     ("memory_utilization_ratio", 0, 1),
+    ("encoder_utilization_ratio", 0, 1),
+    ("decoder_utilization_ratio", 0, 1),
+    ("card_share", 0, 1),
     ("temperature_celsius", -100, 200),
+    ("memory_temperature_celsius", -100, 200),
+    ("pcie_link_width", 1, 32),
+    ("pcie_max_link_width", 1, 32),
+    ("pcie_generation", 1, 16),
+    ("pcie_replays", 0, 2**32 - 17),
     ("power_watts", 0, 4000),
     ("power_limit_watts", 1, 4000),
     ("energy_joules", 0, 1e13),
     ("leased_bytes", 0, LARGEST_SIZE),
     ("unclaimed_bytes", 0, LARGEST_SIZE),
 )
-_COUNTS = (("clocks_hertz", 50 * 10**9), ("ecc_errors", 2**31 - 17), ("xid_errors", 2**53))
+_COUNTS = (
+    ("clocks_hertz", 50 * 10**9),
+    ("ecc_errors", 2**31 - 17),
+    ("xid_errors", 2**53),
+    ("xid_times", 2**35),
+    ("activity_ratio", 1),
+    ("remapped_rows", 2**31 - 17),
+    ("pcie_bytes_per_second", 10**12),
+    ("interconnect_links", 1024),
+    ("interconnect_errors", 2**53),
+    ("interconnect_bytes", 2**63),
+    ("interconnect_bytes_per_second", 10**14),
+)
 _LARGEST_GROUP = 2**24
 
 
@@ -32,7 +52,7 @@ def validated(device: Device) -> Device:
             changes[field] = None
     for field, most in _COUNTS:
         counts = getattr(device, field)
-        if counts and not 0 <= min(counts.values()) <= max(counts.values()) <= most:
+        if counts and not all(0 <= count <= most for count in counts.values()):
             changes[field] = {key: count for key, count in counts.items() if 0 <= count <= most}
 
     room = device.total_bytes or LARGEST_SIZE
@@ -44,14 +64,17 @@ def validated(device: Device) -> Device:
     if not 0 <= (device.reserved_bytes or 0) < room:
         changes["reserved_bytes"] = None
     most = min(room, LARGEST_SIZE)
-    if device.processes and not all(0 <= (process.used_bytes or 0) <= most for process in device.processes):
-        changes["processes"] = tuple(
-            process if 0 <= (process.used_bytes or 0) <= most else replace(process, used_bytes=None)
-            for process in device.processes
-        )
+    if device.processes:
+        changes["processes"] = tuple(_validated_process(process, most) for process in device.processes)
     if device.limits:
         changes["limits"] = {runtime: _validated_limits(limits) for runtime, limits in device.limits.items()}
     return replace(device, **changes) if changes else device
+
+
+def _validated_process(process: Process, most_bytes: int) -> Process:
+    if not 0 <= (process.used_bytes or 0) <= most_bytes:
+        process = replace(process, used_bytes=None)
+    return process if 0 <= (process.utilization_ratio or 0) <= 1 else replace(process, utilization_ratio=None)
 
 
 def _validated_limits(limits: Limits) -> Limits:

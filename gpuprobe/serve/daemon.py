@@ -13,11 +13,13 @@ from msgspec.structs import replace
 
 from gpuprobe.probe.monitor import Monitor
 from gpuprobe.serve.listener import Address, listen
-from gpuprobe.serve.metrics import METRICS, Metric, process_metrics
+from gpuprobe.serve.metric import Metric
+from gpuprobe.serve.metrics import METRICS
 from gpuprobe.serve.pages import Pages
 from gpuprobe.serve.publisher import Publisher
 from gpuprobe.serve.routes import Routes
 from gpuprobe.serve.server import Log, Server
+from gpuprobe.serve.tenant_metrics import process_metrics
 from gpuprobe.snapshot import Snapshot
 
 # The first clients wait this long at most for the first poll, rather than get an empty page.
@@ -80,9 +82,9 @@ def _replay(path: str) -> Snapshot:
 def _metrics(settings: Settings) -> list[Metric]:
     metrics = [*METRICS, *(process_metrics(settings.process_series) if settings.process_series else ())]
     if settings.compat:
-        from gpuprobe.serve.dcgm import dcgm_metrics
+        from gpuprobe.serve.dcgm import DCGM_METRICS
 
-        metrics += dcgm_metrics()
+        metrics += DCGM_METRICS
     return metrics
 
 

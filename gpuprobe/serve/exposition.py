@@ -8,7 +8,7 @@ from typing import NamedTuple
 import prometheus_client
 from prometheus_client.openmetrics.exposition import generate_latest
 
-from gpuprobe.serve.metrics import Key, Metric, PageData, Series
+from gpuprobe.serve.metric import Key, Metric, PageData, Series
 
 TEXT = "text/plain; version=0.0.4; charset=utf-8"
 OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"

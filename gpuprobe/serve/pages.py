@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from gpuprobe.serve.exposition import OPENMETRICS, TEXT, Exposition
 from gpuprobe.serve.messages import Response, preferences
-from gpuprobe.serve.metrics import Metric, PageData
+from gpuprobe.serve.metric import Metric, PageData
 from gpuprobe.snapshot import Snapshot
 
 # A form that was asked for this recently is written after each poll, so that no scrape waits for it.
@@ -98,4 +98,4 @@ def withdrawn(snapshot: Snapshot) -> Snapshot:
         replace(backend, state="down", detail="the daemon's polling has stalled") if backend.state == "up" else backend
         for backend in snapshot.backends
     )
-    return replace(snapshot, devices=(), leases=(), host_memory=None, backends=tuple(backends))
+    return replace(snapshot, devices=(), cards=(), leases=(), host_memory=None, backends=tuple(backends))

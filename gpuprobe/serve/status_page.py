@@ -59,7 +59,7 @@ def _health(device: Device) -> str:
 
 
 def _device(device: Device) -> str:
-    problems = filter(None, (*device.problems, device.lease_problem))
+    problems = filter(None, (*device.problems, *device.warnings, device.lease_problem))
     return (
         f"<section><h3>{'GPU' if device.type == 'gpu' else 'Device'} {device.index}{_health(device)}</h3>"
         f"<p>{_text(device.name)}</p>"

@@ -8,7 +8,8 @@ from threading import Thread
 from msgspec.structs import replace
 
 from gpuprobe.serve.exposition import TEXT, Exposition
-from gpuprobe.serve.metrics import METRICS, PageData
+from gpuprobe.serve.metric import PageData
+from gpuprobe.serve.metrics import METRICS
 from gpuprobe.snapshot import Backend, Device, Limits, Snapshot
 from gpuprobe.units import GIB
 

@@ -168,3 +168,39 @@ def test_a_uuid_is_the_one_that_rocm_takes_from_kfd(tmp_path):
     by_kfd = [f"GPU-{serial:016x}" for serial in (0xAB, 0xC1, 0xC2)]
     assert [device.uuid for device in devices] == [by_kfd[0], f"AMD-{cards[1].address}", *by_kfd[1:]]
     assert devices[3].parent_uuid == cards[2].uuid
+
+
+@both
+def test_kfd_caps_the_memory_and_stands_in_where_the_kernel_shows_no_vram(tmp_path, name):
+    cards = [
+        card(0, target=110501, total=96 * GIB, bank=GIB // 2, gtt_total=GIB // 2, gtt_used=GIB // 2 - 4096),
+        card(1, target=90402, total=None, used=None, bank=128 * GIB, gtt_used=128 * GIB - 4096),
+        card(2, bank=60 * GIB, used=GIB),
+    ]
+    devices = seen_in(RocmRig(tmp_path, cards), "--backends", name).devices
+    assert [(each.total_bytes, each.free_bytes, each.unified_memory) for each in devices] == [
+        (GIB // 2, 4096, True),
+        (128 * GIB, 4096, True),
+        (60 * GIB, 59 * GIB, False),
+    ]
+
+
+def test_a_partitioned_card_has_its_sensors_and_links_once(tmp_path):
+    files = {"pcie_replay_count": 3, "current_link_width": 8, "current_link_speed": "16.0 GT/s PCIe"}
+    split = card(1, partitions=4, files=files | {"ras/xgmi_wafl_err_count": "ue: 0\nce: 2"})
+    snapshot = seen_in(RocmRig(tmp_path, [card(0), split]), "--backends", "rocm,amdgpu")
+    (whole,) = snapshot.cards
+    assert (whole.uuid, whole.index, whole.power_watts, whole.temperature_celsius) == (split.uuid, 1, 43, 41)
+    assert (whole.pcie_replays, whole.pcie_link_width, whole.pcie_generation) == (3, 8, 4)
+    assert (whole.interconnect, whole.interconnect_errors["corrected"]) == ("xgmi", 2)
+    assert [device.card_share for device in snapshot.devices] == [None, *[0.25] * 4]
+
+
+def test_a_daemon_that_may_open_no_card_still_reads_them_and_holds_that_against_none(rocm, request):
+    rocm.set(1, partitions=2)
+    for node in (1, 2, 3):
+        (rocm.root / f"class/kfd/kfd/topology/nodes/{node}/properties").unlink()
+    (rocm.dev / "kfd").unlink()
+    whole, split = request.getfixturevalue("watch")("devices").devices
+    assert (whole.free_bytes, whole.power_watts, whole.healthy, whole.processes) == (64 * GIB, 43, True, None)
+    assert (whole.conditions["kfd_hidden"], list(whole.limits), split.free_bytes) == (True, ["hip"], None)

@@ -1,7 +1,9 @@
 """The real pynvml, over the stand-in library."""
 
 import getpass
+import json
 import os
+import subprocess
 import time
 
 import psutil
@@ -11,7 +13,7 @@ from gpuprobe.probe.host import HostProbe, probe_host
 from tests.probe.helpers import GIB, PATIENT, backend, workers
 from tests.rigs import nvml as rigs
 from tests.rigs.nvml import NvmlRig, card, mig_slice
-from tests.support import eventually
+from tests.support import GPUPROBE, eventually
 
 
 def probe():
@@ -216,3 +218,53 @@ def test_compute_instances_of_one_gpu_instance_are_one_memory_group(nvml):
     groups = [device.memory_group for device in probe().devices]
     assert groups[0] == groups[1]
     assert len(set(groups) - {None}) == 3
+
+
+def test_a_divided_card_has_its_sensors_once_and_each_slice_its_share(nvml):
+    nvml.set(0, slices=[mig_slice(0, 30), mig_slice(1)], throttle=0x40, ecc_corrected=3, remapped_correctable=2)
+    snapshot = probe()
+    (whole,) = snapshot.cards
+    assert (whole.uuid, whole.power_watts, whole.temperature_celsius) == (nvml.cards[0].uuid, 62, 34)
+    assert (whole.throttle["hw_thermal"], whole.ecc_errors["corrected"], whole.remapped_rows["correctable"]) == (
+        True,
+        3,
+        2,
+    )
+    assert [device.card_share for device in snapshot.devices] == [3 / 7, 1 / 7, None]
+
+
+def test_links_and_each_processs_utilisation_are_read(nvml):
+    nvml.set(0, nvlinks_down=2, nvlink_errors=1, nvlink_kib=2**33, pcie_width=8, pcie_replays=5, encoder=20)
+    nvml.set(0, processes={7: GIB, 8: GIB}, process_utilization=60)
+    nvml.set(1, nvlinks=0, processes={9: GIB}, process_utilization=None)
+    linked, alone = probe().devices
+    assert (linked.interconnect_links, linked.interconnect_errors["crc"]) == ({"up": 10, "down": 2}, 12)
+    assert (linked.interconnect_bytes["transmit"], linked.pcie_link_width, linked.pcie_replays) == (2**43, 8, 5)
+    assert (linked.memory_temperature_celsius, linked.encoder_utilization_ratio) == (40, 0.2)
+    assert (alone.interconnect, alone.interconnect_links, alone.interconnect_bytes) == (None, {}, {})
+    assert [each.utilization_ratio for each in (*linked.processes, *alone.processes)] == [0.6, 0, None]
+
+
+def test_the_wider_process_records_of_early_535_drivers(tmp_path, use_env):
+    use_env(NvmlRig(tmp_path, [card(0, processes={7: GIB, 8: 2 * GIB, 9: 3 * GIB})], wide_records=True).env)
+    assert {each.pid: each.used_bytes // GIB for each in probe().devices[0].processes} == {7: 1, 8: 2, 9: 3}
+
+
+def test_on_an_integrated_part_used_is_what_its_processes_hold(nvml):
+    nvml.set(0, name="NVIDIA GB10", major=12, minor=1, memory_error=rigs.NOT_SUPPORTED, processes={7: 4096, 8: 4096})
+    nvml.set(1, name="NVIDIA GB100", major=None, memory_error=rigs.NOT_SUPPORTED)
+    unified, discrete = probe().devices
+    assert (unified.used_bytes, discrete.free_bytes) == (8192, None)
+
+
+def test_cached_files_on_a_cards_own_numa_node_count_as_free(nvml, rocm):
+    for index, cpus in enumerate(["", "0-71"]):
+        nvml.set(index, free=10 * GIB, numa_node=index)
+        sizes = {"MemFree": 10, "Active(file)": 20, "Inactive(file)": 12, "Dirty": 2}
+        (node := rocm.root / f"nodes/node{index}").mkdir(parents=True)
+        (node / "cpulist").write_text(f"{cpus}\n")
+        (node / "meminfo").write_text("".join(f"Node {index} {name}: {gib << 20} kB\n" for name, gib in sizes.items()))
+    script = 'mount --bind /sys/nodes /sys/devices/system/node && exec "$@"'
+    command = ["sh", "-c", script, "sh", *GPUPROBE, "devices", "--json", "--backends", "nvml", "--timeout", PATIENT]
+    devices = json.loads(subprocess.check_output(rocm.wrap(command)))["devices"]
+    assert [(each["free_bytes"] // GIB, each["used_bytes"] // GIB) for each in devices] == [(40, 40), (10, 70)]

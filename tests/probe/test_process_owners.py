@@ -52,9 +52,17 @@ def test_a_process_has_its_user_and_its_pods_name_and_no_command_line(proc, tmp_
     proc(8, uid=4_000_123)
     (tmp_path / f"pods/research_train-0_{POD}").mkdir(parents=True)
     facts = {"name": "python", "user": "root", "container": CONTAINER[:12], "pod": "research/train-0"}
-    assert ProcessOwners(str(tmp_path), str(tmp_path / "pods")).process(7, 5) == {"pid": 7, "used_bytes": 5, **facts}
+    assert ProcessOwners(str(tmp_path), str(tmp_path)).process(7, 5) == {"pid": 7, "used_bytes": 5, **facts}
     nameless = ProcessOwners(str(tmp_path), os.devnull).process(8, None)
     assert (nameless["user"], nameless["pod"]) == ("4000123", POD)
+
+
+def test_the_names_of_container_logs_are_enough_for_pod_and_container(proc, tmp_path):
+    proc(7)
+    (tmp_path / "containers").mkdir()
+    (tmp_path / f"containers/train-0_research_main-task-{CONTAINER}.log").symlink_to("/unreadable")
+    process = ProcessOwners(str(tmp_path), str(tmp_path)).process(7, 5)
+    assert (process["pod"], process["container_name"]) == ("research/train-0", "main-task")
 
 
 def test_in_a_container_a_hosts_pid_is_not_pinned_on_a_stranger(proc, tmp_path):

@@ -20,6 +20,17 @@ NUMBERS = (
     *("error", "memory_error", "mig", "bus", "major", "minor", "total", "free", "reserved", "compute_mode"),
     *("utilization", "memory_utilization", "temperature", "power", "power_limit", "energy", "clock", "memory_clock"),
     *("throttle", "ecc_corrected", "ecc_uncorrected", "recovery_action", "remap_failed", "gpu_instance"),
+    *(
+        "sensor_error",
+        "remap_pending",
+        "remapped_correctable",
+        "remapped_uncorrectable",
+        "retirement_pending",
+        "sram_exceeded",
+    ),
+    *("fabric_state", "fabric_status", "fabric_mask", "memory_temperature", "encoder", "decoder", "pcie_width"),
+    *("pcie_replays", "pcie_kib", "nvlinks", "nvlinks_down", "nvlink_errors", "nvlink_kib", "gpm"),
+    *("numa_node", "process_utilization"),
 )
 
 
@@ -53,6 +64,32 @@ class Card:
     recovery_action: int | None = None
     remap_failed: int | None = 0
     gpu_instance: int | None = None
+    # What only the sensors answer.
+    sensor_error: int = 0
+    remap_pending: int = 0
+    remapped_correctable: int = 0
+    remapped_uncorrectable: int = 0
+    retirement_pending: int | None = None
+    sram_exceeded: int | None = 0
+    fabric_state: int = 0
+    fabric_status: int = 0
+    fabric_mask: int = 0
+    memory_temperature: int | None = 40
+    encoder: int | None = 0
+    decoder: int | None = 0
+    pcie_width: int | None = 16
+    pcie_replays: int | None = 0
+    pcie_kib: int | None = 1000
+    nvlinks: int = 12
+    nvlinks_down: int = 0
+    # Of each kind on each link, and in each direction over all links.
+    nvlink_errors: int = 0
+    nvlink_kib: int = 0
+    # GPM's graphics activity in percent, or None with no GPM. Every other metric is this divided by its number.
+    gpm: int | None = None
+    numa_node: int | None = None
+    # Of the first process. The others are idle.
+    process_utilization: int | None = 0
     # PID -> bytes, or None where NVML withholds them.
     processes: dict[int, int | None] = field(default_factory=dict)
     graphics_processes: dict[int, int | None] = field(default_factory=dict)
@@ -79,11 +116,22 @@ def mig_slice(index: int, gib: int = 10, **values) -> Card:
 class NvmlRig:
     """A process sees these cards if `env` is in its environment when it starts. Changes reach it at once."""
 
-    def __init__(self, folder, cards: int | list[Card] = 2, *, old_driver=False, libcuda=False, installed=True):
+    def __init__(
+        self,
+        folder,
+        cards: int | list[Card] = 2,
+        *,
+        old_driver=False,
+        libcuda=False,
+        installed=True,
+        wide_records=False,
+    ):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.cards = [card(index) for index in range(cards)] if isinstance(cards, int) else cards
-        self._library = shared_library("nvml.c", f"-isystem{_headers()}", *["-DOLD_DRIVER"] * old_driver)
+        self._library = shared_library(
+            "nvml.c", f"-isystem{_headers()}", *["-DOLD_DRIVER"] * old_driver, *["-DWIDE_RECORDS"] * wide_records
+        )
         self._events: list[tuple[int, int]] = []
         self._generation = 0
         self._saving = threading.Lock()
@@ -104,9 +152,9 @@ class NvmlRig:
             setattr(self.cards[index], name, value)
         self.save()
 
-    def set_driver(self, *, hang=False, crash=False, init_error=0, init_seconds=0.0, drift=False) -> None:
+    def set_driver(self, *, hang=False, crash=False, init_error=0, init_seconds=0.0, drift=False, cuda_error=0) -> None:
         """With no arguments, a healthy driver. With `drift`, sensors change from one reading to the next."""
-        self._driver = [hang, crash, init_error, init_seconds * 1000, drift]
+        self._driver = [hang, crash, init_error, init_seconds * 1000, drift, cuda_error]
         self.save()
 
     def raise_xid(self, index: int, code: int) -> None:

@@ -17,7 +17,9 @@ GIB = 2**30
 _MOUNT = (
     # PoCL learns of the CPU from /sys/devices/system.
     'mount --rbind /sys/devices/system "$0/devices/system" && mount --rbind "$0" /sys && '
-    'mount -t tmpfs none /dev/shm && { [ ! -d /dev/dri ] || mount -t tmpfs none /dev/dri; } && exec "$@"'
+    # The rig's own /dev holds the cards' files, and the few real ones that programs need.
+    'for name in null zero urandom; do mount --bind /dev/$name "$0/../dev/$name" || exit; done && '
+    'mount --rbind "$0/../dev" /dev && mount -t tmpfs none /dev/shm && exec "$@"'
 )
 
 
@@ -51,6 +53,8 @@ class Card:
     ecc_corrected: int | None = 0
     ecc_uncorrected: int = 0
     gpu_metrics: bytes | None = None
+    # Further files in the card's folder, by path.
+    files: dict[str, object] = field(default_factory=dict)
     runtime_status: str = "active"
     # PID -> bytes. On a partitioned card they are the first partition's.
     processes: dict[int, int] = field(default_factory=dict)
@@ -77,6 +81,11 @@ class RocmRig:
         self.cards = [card(index) for index in range(cards)] if isinstance(cards, int) else cards
         self._written: set[Path] = set()
         (self.root / "devices/system").mkdir(parents=True, exist_ok=True)
+        self.dev = Path(folder, "dev")
+        (self.dev / "shm").mkdir(parents=True, exist_ok=True)
+        for name in ("null", "zero", "urandom", "kfd"):
+            (self.dev / name).touch()
+        self._link(self.dev / "fd", Path("/proc/self/fd"), relative=False)
         self.save()
         self.env = no_opencl_env(folder)
 
@@ -136,7 +145,7 @@ class RocmRig:
         }
         if each.ecc_corrected is not None:
             files["ras/umc_err_count"] = f"ue: {each.ecc_uncorrected}\nce: {each.ecc_corrected}"
-        self._write(folder, files)
+        self._write(folder, files | each.files)
         sensors = {
             "name": "amdgpu",
             "in0_label": "vddgfx",
@@ -195,10 +204,10 @@ class RocmRig:
                 draft.replace(path)
                 self._written.add(path)
 
-    def _link(self, path: Path, target: Path) -> None:
+    def _link(self, path: Path, target: Path, *, relative=True) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not path.is_symlink():
-            path.symlink_to(os.path.relpath(target, path.parent))
+            path.symlink_to(os.path.relpath(target, path.parent) if relative else target)
 
 
 @functools.cache

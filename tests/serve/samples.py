@@ -32,8 +32,8 @@ NVIDIA = Device(
         )
     },
     processes=(
-        Process(pid=11, used_bytes=4 * GIB, name="python", user="ada", slurm_job="77"),
-        Process(pid=12, used_bytes=6 * GIB, name="python", user="ada", slurm_job="77"),
+        Process(pid=11, used_bytes=4 * GIB, name="python", user="ada", slurm_job="77", utilization_ratio=0.5),
+        Process(pid=12, used_bytes=6 * GIB, name="python", user="ada", slurm_job="77", utilization_ratio=0.25),
         Process(pid=13, used_bytes=20 * GIB, name="vllm", user="root", container="0123456789ab", pod="chat-0"),
     ),
     utilization_ratio=0.87,
@@ -46,7 +46,25 @@ NVIDIA = Device(
     throttle={"power": True, "thermal": False},
     ecc_errors={"corrected": 3, "uncorrected": 0},
     xid_errors={"31": 2},
+    xid_times={"31": 1_699_999_990},
     last_xid=31,
+    active_xid=31,
+    conditions={"row_remap_failed": False},
+    memory_temperature_celsius=70,
+    encoder_utilization_ratio=0.05,
+    decoder_utilization_ratio=0.06,
+    activity_ratio={"tensor": 0.4},
+    remapped_rows={"correctable": 2, "uncorrectable": 1},
+    pcie_link_width=8,
+    pcie_max_link_width=16,
+    pcie_generation=4,
+    pcie_replays=9,
+    pcie_bytes_per_second={"transmit": 1000, "receive": 2000},
+    interconnect="nvlink",
+    interconnect_links={"up": 11, "down": 1},
+    interconnect_errors={"crc": 0},
+    interconnect_bytes={"transmit": GIB},
+    interconnect_bytes_per_second={"transmit": 1_024_000_000, "receive": 2_048_000_000},
 )
 AMD = Device(
     uuid="AMD-b",
@@ -67,6 +85,7 @@ HOST = Snapshot(
     host="node-7",
     time=1_700_000_000.25,
     devices=(NVIDIA, AMD),
+    cards=(Device(uuid="GPU-whole", index=2, name="NVIDIA H100", vendor="nvidia"),),
     backends=(
         Backend(name="nvml", state="up", last_success=1_700_000_000.25, poll_seconds=0.004),
         Backend(name="rocm", state="down", detail="no answer in 5 s"),
@@ -79,7 +98,7 @@ HOST = Snapshot(
 
 
 def host_with(*devices):
-    return msgspec.structs.replace(HOST, devices=devices)
+    return msgspec.structs.replace(HOST, devices=devices, cards=())
 
 
 def saved(folder, snapshot=HOST):

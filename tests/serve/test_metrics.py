@@ -10,10 +10,13 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from prometheus_client.openmetrics import parser as openmetrics_parser
 
-from gpuprobe.serve.dcgm import dcgm_metrics
+from gpuprobe.serve.dcgm import DCGM_METRICS
 from gpuprobe.serve.exposition import OPENMETRICS, TEXT, Exposition
-from gpuprobe.serve.metrics import METRICS, PageData, process_metrics
+from gpuprobe.serve.metric import PageData
+from gpuprobe.serve.metrics import METRICS
 from gpuprobe.serve.pages import Form, Pages, negotiate
+from gpuprobe.serve.reference import updated
+from gpuprobe.serve.tenant_metrics import process_metrics
 from gpuprobe.snapshot import Device, Process
 from gpuprobe.text import printable
 from gpuprobe.units import GIB
@@ -47,6 +50,12 @@ def scraped(*devices, metrics=OURS):
         ("throttle_active", {"reason": "power"}, 1),
         ("xid_errors_total", {"xid": "31"}, 2),
         ("processes", {}, 3),
+        ("pcie_replays_total", {}, 9),
+        ("pcie_link_width", {}, 8),
+        ("interconnect_links", {"kind": "nvlink", "state": "down"}, 1),
+        ("device_condition", {"condition": "row_remap_failed", "level": "fault"}, 0),
+        ("tenant_utilization_ratio", {"user": "ada"}, 0.75),
+        ("tenant_gpus", {"user": "ada"}, pytest.approx(1 / 3)),
         ("tenant_memory_bytes", {"user": "ada", "slurm_job": "77"}, 10 * GIB),
         ("tenant_memory_bytes", {"pod": "chat-0", "container": "0123456789ab"}, 20 * GIB),
     ],
@@ -137,13 +146,9 @@ def test_dcgm_names_have_dcgm_labels_and_units():
         NVIDIA,
         AMD,
         Device(uuid="CPU-c", index=2, name="cpu", vendor="amd", type="cpu", free_bytes=1),
-        metrics=dcgm_metrics(),
+        metrics=DCGM_METRICS,
     )
-    values = {
-        sample.name.removeprefix("DCGM_FI_DEV_"): sample.value
-        for sample in scrape.samples
-        if sample.labels["gpu"] == "0"
-    }
+    values = {sample.name.split("_", 3)[3]: sample.value for sample in scrape.samples if sample.labels["gpu"] == "0"}
     assert values == {
         "SM_CLOCK": 1410,
         "MEM_CLOCK": 1593,
@@ -156,6 +161,18 @@ def test_dcgm_names_have_dcgm_labels_and_units():
         "FB_FREE": 50 * 1024,
         "FB_USED": 29 * 1024,
         "FB_RESERVED": 1024,
+        "MEMORY_TEMP": 70,
+        "ENC_UTIL": 5,
+        "DEC_UTIL": 6,
+        "PCIE_REPLAY_COUNTER": 9,
+        "NVLINK_BANDWIDTH_TOTAL": 3000,
+        "CORRECTABLE_REMAPPED_ROWS": 2,
+        "UNCORRECTABLE_REMAPPED_ROWS": 1,
+        "ROW_REMAP_FAILURE": 0,
+        "GR_ENGINE_ACTIVE": 0.87,
+        "PIPE_TENSOR_ACTIVE": 0.4,
+        "PCIE_TX_BYTES": 1000,
+        "PCIE_RX_BYTES": 2000,
     }
     nvidia, amd = scrape.find("DCGM_FI_DEV_SM_CLOCK")
     assert nvidia.labels == {
@@ -165,6 +182,8 @@ def test_dcgm_names_have_dcgm_labels_and_units():
         "device": "nvidia0",
         "modelName": "NVIDIA A100-SXM4-80GB",
         "Hostname": "node-7",
+        "hostname": "node-7",
+        "pod": "chat-0",
         "DCGM_FI_DRIVER_VERSION": "550.54.15",
     }
     assert (amd.labels["device"], amd.value) == ("amd1", 1700)
@@ -197,15 +216,31 @@ def test_readings_that_nothing_replaces_are_withdrawn():
     assert not [sample for sample in scrape.samples if "uuid" in sample.labels]
 
 
-def test_the_reference_lists_every_metric_as_it_is():
-    rows = re.findall(
-        r"(?m)^\| `((?:gpuprobe|DCGM)_\w+)` \| (\w+) \|(.*?)\| (.*) \|$", (ROOT / "docs/metrics.md").read_text()
-    )
-    documented = {name: (kind, tuple(re.findall(r"`(\w+)`", labels))) for name, kind, labels, _ in rows}
-    meanings = {name: meaning for name, _, _, meaning in rows}
-    dcgm = dcgm_metrics()
-    assert documented == {
-        **{metric.name: (metric.kind, metric.labels) for metric in OURS},
-        **{metric.name: (metric.kind.replace("unknown", "untyped"), ()) for metric in dcgm},
-    }
-    assert [metric.name for metric in (*OURS, *dcgm) if not meanings[metric.name].startswith(metric.help)] == []
+def test_the_reference_is_what_the_code_writes():
+    page = (ROOT / "docs/metrics.md").read_text()
+    assert page == updated(page), "run `make docs`"
+    assert [metric.name for metric in (*OURS, *DCGM_METRICS) if f"`{metric.name}" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("users", "busy", "known"), [("aa", 0.5, {"a": 0.5}), ("ab", 0.5, {}), ("ab", 0, {"a": 0, "b": 0})]
+)
+def test_a_devices_utilisation_is_a_tenants_only_when_it_can_be_no_others(users, busy, known):
+    device = replace(AMD, utilization_ratio=busy, processes=tuple(Process(pid=1, user=user) for user in users))
+    assert {each.labels["user"]: each.value for each in scraped(device).find("tenant_utilization_ratio")} == known
+
+
+def test_a_tenant_holds_only_its_slices_part_of_the_card_and_a_display_holds_none():
+    processes = (Process(pid=1, user="ada"), Process(pid=2, user="gdm", graphics_only=True))
+    device = replace(NVIDIA, parent_uuid="GPU-c", card_share=0.25, processes=processes)
+    assert [(each.labels["user"], each.value) for each in scraped(device).find("tenant_gpus")] == [("ada", 0.25)]
+
+
+def test_dcgm_names_carry_a_pod_only_while_it_is_the_only_one():
+    def pod_labels(*pods):
+        processes = tuple(Process(pid=1, pod=pod, container_name="main") for pod in pods)
+        (sample,) = scraped(replace(NVIDIA, processes=processes), metrics=DCGM_METRICS).find("DCGM_FI_DEV_GPU_UTIL")
+        return [sample.labels.get(name) for name in ("namespace", "pod", "container")]
+
+    assert pod_labels("ml/train-0", "ml/train-0", None) == ["ml", "train-0", "main"]
+    assert pod_labels("ml/train-0", "ml/train-1") == [None] * 3

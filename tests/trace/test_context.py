@@ -60,3 +60,10 @@ def test_a_declared_need_and_a_cpu_get_nothing():
 @pytest.mark.parametrize("runtime", ["cuda", "hip", "opencl"])
 def test_an_unknown_card_still_pays_for_a_context(architecture, runtime):
     assert 50 < context_mib(card("?", architecture), runtime) < 2048
+
+
+def test_pytorchs_blas_workspaces_come_on_top_of_the_hip_allowance():
+    radeon = card("RX 7900 XTX", "gfx1100", "amd")
+    training = Footprint(method="config", framework="pytorch", trainable_parameters=1, breakdown={})
+    extra = context_bytes(training, radeon, "hip")["context"] / MIB - context_mib(radeon, "hip", framework="jax")
+    assert extra == pytest.approx(2 * (32 + 76 - 8.125), abs=1)
