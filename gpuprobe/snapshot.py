@@ -6,7 +6,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gpuprobe.backends.registry import BACKENDS as BACKENDS
 from gpuprobe.backends.registry import VENDORS
 
 Runtime = Literal["cuda", "hip", "xpu", "opencl"]

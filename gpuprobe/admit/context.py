@@ -14,8 +14,6 @@ from gpuprobe.snapshot import Device, Runtime
 from gpuprobe.units import GIB, KIB, MIB, round_up
 from gpuprobe.versions import is_before
 
-__all__ = ["compute_capability", "context_bytes", "context_error_bytes"]
-
 # What libraries load is not published, so these are allowances. Since CUDA 11.7 a kernel is loaded when it is first
 # used, and a step takes the libraries' handles and a few kernels.
 _LAZY_KERNELS = Allowance(80 * MIB, 80 * MIB)
@@ -77,6 +75,8 @@ def _context(footprint: Footprint, device: Device, runtime: Runtime) -> Allowanc
 def _loaded_kernels(footprint: Footprint, capability: int) -> Allowance:
     size, versions = _EAGER_KERNELS[latest_up_to(capability, list(_EAGER_KERNELS))], footprint.versions
     predates_lazy_loading = footprint.framework in _SMALL_FRAMEWORKS and "cuda" not in versions
+    # Caffe and Darknet are compiled by their users, and for Ada or later that takes a CUDA that loads lazily.
+    predates_lazy_loading &= capability < 89 or footprint.framework == "mxnet"
     # CUDA 12 dropped Kepler, so those cards run an old stack whatever the job says.
     if not (capability < 50 or predates_lazy_loading or _older(versions, _LAZY_SINCE)):
         if not _older(versions, _CUDA_12_SINCE):

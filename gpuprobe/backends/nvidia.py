@@ -44,6 +44,8 @@ _MULTIPROCESSORS = {
     "a5000": 64, "4050": 20, "4060": 24, "4060ti": 34, "4070": 56, "4070ti": 66, "4080": 80, "4090": 128, "l4": 58,
     "5060": 36, "5070": 48, "5070ti": 70, "5080": 84,
 }  # fmt: skip
+# For a part that is not named above. The densest, such as the RTX 3080 with 68 on 10 GB, have about this many.
+_MOST_MULTIPROCESSORS_A_GIB = 7
 _MIG_SHARES = 7
 
 # The levels follow DCGM's health watches and diagnostics. NVML says that a pending remap does not affect new work.
@@ -98,6 +100,8 @@ class Nvidia(Vendor):
     def context(self, device: Device, runtime: Runtime) -> Allowance:
         capability = compute_capability(device) or GENERIC_CAPABILITY
         threads, multiprocessors = _ARCHITECTURES[latest_up_to(capability, list(_ARCHITECTURES))]
+        if device.total_bytes and not device.parent_uuid:
+            multiprocessors = min(multiprocessors, _MOST_MULTIPROCESSORS_A_GIB * device.total_bytes // 2**30)
         for word in re.findall(r"[a-z\d]+", re.sub(r"[\s-]+ti\b", "ti", device.name.lower())):
             multiprocessors = _MULTIPROCESSORS.get(word, multiprocessors)
         if shares := re.search(r"\b([1-7])g\.\d+gb", device.name):

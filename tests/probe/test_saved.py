@@ -33,9 +33,10 @@ def test_a_snapshot_of_format_1_keeps_its_fields_and_its_meaning():
     """The file is what the first release printed over the rigs. Never regenerate it."""
     path = Path(__file__).with_name("formats") / "v1" / "devices.json"
     saved, read = json.loads(path.read_text()), json.loads(msgspec.json.encode(read_snapshot(path)))
-    for part in ("devices", "backends", "leases"):
-        for old, new in zip(saved[part], read[part], strict=True):
-            assert old.items() <= new.items()
+    pairs = [pair for part in ("devices", "backends", "leases") for pair in zip(saved[part], read[part], strict=True)]
+    for old, new in pairs:
+        pairs += zip(old.pop("processes", None) or (), new.get("processes") or (), strict=True)
+        assert old.items() <= new.items()
     margins = [
         api.preflight({"memory": "10GiB", "runtime": runtime}, snapshot=path, choose_any=True).margin_bytes
         for runtime in ("cuda", "hip")

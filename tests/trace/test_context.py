@@ -67,3 +67,8 @@ def test_pytorchs_blas_workspaces_come_on_top_of_the_hip_allowance():
     training = Footprint(method="config", framework="pytorch", trainable_parameters=1, breakdown={})
     extra = context_bytes(training, radeon, "hip")["context"] / MIB - context_mib(radeon, "hip", framework="jax")
     assert extra == pytest.approx(2 * (32 + 76 - 8.125), abs=1)
+
+
+def test_a_small_card_of_no_known_name_is_not_charged_for_its_architectures_largest():
+    small, large = (card("generic", "sm_89", total_bytes=gib * 1024 * MIB) for gib in (4, 48))
+    assert context_mib(small, framework="darknet") == context_mib(small, framework="jax") < context_mib(large) / 2
