@@ -82,3 +82,10 @@ def test_an_error_names_its_line(tmp_path, text, line, problem):
     with pytest.raises(InputError, match=problem) as caught:
         net(tmp_path, text)
     assert caught.value.line == line
+
+
+def test_the_original_allocates_for_training_even_to_predict(tmp_path):
+    text = NET + (CONV + "batch_normalize=1\n") * 20
+    fork, original = (net(tmp_path, text, task="infer", framework=name) for name in ("darknet", "darknet-original"))
+    assert original.tensor_peak_bytes > 2 * fork.tensor_peak_bytes
+    assert original.tensor_peak_bytes == net(tmp_path, text, task="infer", runtime="opencl").tensor_peak_bytes

@@ -79,6 +79,8 @@ def test_a_quantized_layer_rules_out_a_fit(tmp_path):
     [
         ({}, 1.0, "free"),
         ({"versions": {"tensorflow": "1.15"}}, 0.95, "free"),
+        ({"versions": {"miopen": "1.4"}}, 0.95, "free"),
+        ({"versions": {"miopen": "3.1"}}, 1.0, "free"),
         ({"memory_fraction": 0.4}, 0.4, "total"),
         ({"framework": "jax"}, 0.75, "total"),
     ],
@@ -86,6 +88,17 @@ def test_a_quantized_layer_rules_out_a_fit(tmp_path):
 def test_the_pool(keys, fraction, of):
     pool = size(SPECTROGRAM, batch_size=1, **keys).pool
     assert (pool.fraction, pool.of) == (fraction, of)
+
+
+def test_an_overrun_of_pytorchs_allocator_widens_the_error(tmp_path):
+    """A narrow layer's output pins the wide one's freed segment, so a wider one needs a second segment."""
+    layers = [{"class_name": "InputLayer", "config": {"name": "in", "batch_shape": [None, 4]}}]
+    for index, units in enumerate((2000, 4, 100, 2100)):
+        layers.append({"class_name": "Dense", "config": {"name": f"dense{index}", "units": units}})
+    text = json.dumps({"class_name": "Sequential", "config": {"name": "net", "layers": layers}})
+    keys = {"task": "infer", "batch_size": 100_000}
+    on_torch, on_jax = (size_text(tmp_path, "net.json", text, framework=name, **keys) for name in ("pytorch", "jax"))
+    assert on_torch.likely_error > on_jax.likely_error + 0.5
 
 
 def test_pytorch_takes_no_pool():

@@ -49,7 +49,8 @@ def graph_footprint(job: Job, path: Path, file_format: str, layers: bool) -> Foo
         largest_allocation_bytes=used.largest,
         likely_error=used.likely_error,
         assumptions=tuple(dict.fromkeys(_defaults(run) + model.assumptions + used.assumptions)),
-        unmodelled=tuple(dict.fromkeys(model.unmodelled)),
+        unmodelled=tuple(dict.fromkeys(model.unmodelled + model.left_out)),
+        only_adds=frozenset(model.left_out),
         layers=tuple(map(_layer, model.rows)) if layers else (),
     )
 

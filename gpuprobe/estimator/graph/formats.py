@@ -69,7 +69,7 @@ def adjustable(job: Job, footprint: Footprint) -> frozenset[str]:
         "batch_size": True,
         "eval_batch_size": training and (framework in ("caffe", "hipcaffe") or job.eval_batch_size is not None),
         "optimizer": training,
-        "precision": framework not in ("caffe", "hipcaffe", "darknet"),
+        "precision": framework not in ("caffe", "hipcaffe", "darknet", "darknet-original"),
         "memory_fraction": framework in ("tensorflow", "jax"),
         "allocator": framework == "pytorch",
     }

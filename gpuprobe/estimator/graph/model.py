@@ -56,6 +56,8 @@ class Model(Struct, kw_only=True):
     settings: dict[str, Any] = {}
     assumptions: list[str] = []
     unmodelled: list[str] = []
+    # What is not modelled either, but can only add to the need.
+    left_out: list[str] = []
 
 
 class Net:

@@ -22,13 +22,12 @@ class Framework(NamedTuple):
 
 _CLASSIC: tuple[Optimizer, ...] = ("none", *(name for name, rules in OPTIMIZERS.items() if rules.in_torch))
 _CAFFE = Framework("caffe", "sgd-momentum", _CLASSIC, halves=False)
+_DARKNET = Framework("darknet", "sgd-momentum", ("none", "sgd", "sgd-momentum", "adam", "adamw"), halves=False)
 _KERAS = Framework("keras", "adam", (*_CLASSIC, "adafactor"))
 # Format -> the frameworks that run it. The first is the default.
 FRAMEWORKS = {
     "caffe": {"caffe": _CAFFE, "hipcaffe": _CAFFE},
-    "darknet": {
-        "darknet": Framework("darknet", "sgd-momentum", ("none", "sgd", "sgd-momentum", "adam", "adamw"), False)
-    },
+    "darknet": {"darknet": _DARKNET, "darknet-original": _DARKNET},
     "keras": {"tensorflow": _KERAS, "jax": _KERAS, "pytorch": _KERAS},
     "mxnet": {"mxnet": Framework("mxnet", "sgd-momentum", _CLASSIC)},
     "onnx": {"onnxruntime": Framework("onnx", "adamw", _CLASSIC)},
@@ -58,7 +57,7 @@ def framework_for(job: Job, file_format: str) -> str:
         raise job.error("optimizer", f"{name} has no {job.optimizer}; use one of {', '.join(choices[name].optimizers)}")
     if job.memory_fraction and name not in ("tensorflow", "jax"):
         raise job.error("memory_fraction", f"{name} takes no share of the card at start")
-    if file_format == "caffe" and job.precision not in (None, "fp32"):
+    if name in ("caffe", "hipcaffe", "darknet-original") and job.precision not in (None, "fp32"):
         raise job.error("precision", f"{name} computes in fp32 only")
     if file_format != "onnx" and job.model_args.keys() - {KEEP_SHAPE}:
         raise job.error("model_args", f"takes only {KEEP_SHAPE} for {file_format} models")

@@ -32,9 +32,8 @@ class _Section(Struct):
 def read(job: Job, path: Path, training: bool) -> Model:
     head, *layers = _sections(path)
     # The OpenCL ports descend from the original.
-    original = job.runtime == "opencl" or any(
-        layer.type in _ORIGINAL_ONLY or "output_filters" in layer.values for layer in layers
-    )
+    only_original = any(layer.type in _ORIGINAL_ONLY or "output_filters" in layer.values for layer in layers)
+    original = job.framework == "darknet-original" or job.runtime == "opencl" or only_original
     options = Options(head.values)
     try:
         batch, steps = job.batch_size or _batch(options), options.whole("time_steps", 1)

@@ -38,6 +38,10 @@ def usage(run: GraphJob) -> Usage:
     used.assumptions.append(
         f"{fork}, without cuDNN (which keeps half the batch-norm copies, but may take more workspace)"
     )
+    if not settings["original"] and not run.training:
+        used.assumptions.append(
+            "the original Darknet needs about twice as much; for it, give framework darknet-original"
+        )
     return used
 
 

@@ -45,6 +45,7 @@ def usage(run: GraphJob) -> Usage:
         measured = peaks.measure(timeline, expandable=run.job.allocator == "expandable")
         used.overhead = {peaks.FRAGMENTATION: sum(measured.breakdown.values()) - sum(used.parts.values())}
         used.pool_peak = measured.pool
+        used.likely_error = measured.likely_error(_LIKELY_ERROR)
     else:
         used.pool = _pool(run, used.assumptions)
     used.outside_pool = search_buffer(run)
@@ -69,6 +70,9 @@ def _pool(run: GraphJob, assumptions: list[str]) -> Pool:
         assumptions.append(f"memory_fraction {_JAX_SHARE}, JAX's default")
         return Pool(fraction=_JAX_SHARE, of="total")
     assumptions.append("no memory_fraction, so TensorFlow takes nearly all that is free")
-    if run.plan.before("tensorflow", (2,)) or "miopen" in run.job.versions:
+    if run.plan.before("tensorflow", (2,)) or (
+        # MIOpen 1 is older than TensorFlow 2.
+        "tensorflow" not in run.plan.versions and run.plan.before("miopen", (2,))
+    ):
         return Pool(fraction=_TENSORFLOW_1_SHARE, of="free")
     return Pool(fraction=1.0, of="free", reserve=_TENSORFLOW_RESERVE)

@@ -60,7 +60,7 @@ class OnnxNet(Net):
         self.path = path
         self.dimensions = dimensions
         self.assumptions: list[str] = []
-        self.unmodelled: list[str] = []
+        self.left_out: list[str] = []
         self._opsets = {"" if each.domain == "ai.onnx" else each.domain: each.version for each in model.opset_import}
         self._values: dict[str, _Value] = {}
         self._declared: dict[str, ValueInfoProto] = {}
@@ -108,7 +108,7 @@ class OnnxNet(Net):
             self._values[node.output[0]] = given[0]
             return
         if node.op_type in ("Loop", "Scan", "SequenceMap"):
-            self.unmodelled.append(f"the body of the model's {node.op_type}")
+            self.left_out.append(f"the body of the model's {node.op_type}")
         results = [_Value(*each) if each else None for each in self._infer(node, sources)]
         made = [result for result in results if result]
         if not made:

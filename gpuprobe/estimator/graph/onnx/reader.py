@@ -37,7 +37,7 @@ def read(job: Job, path: Path, training: bool) -> Model:
     except LayerError as error:
         raise InputError(printable(str(error)), file=path) from None
     model = Model(graph=net.graph(), rows=net.rows, batch_size=sizes.batch, outputs=tuple(outputs))
-    model.assumptions, model.unmodelled = net.assumptions, net.unmodelled
+    model.assumptions, model.left_out = net.assumptions, net.left_out
     if training and job.task is None:
         model.assumptions.append("to size a session that only runs the model, add `task: infer`")
     return model
