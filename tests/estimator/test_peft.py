@@ -1,5 +1,7 @@
 """LoRA against the real PEFT, run for real on the CPU: what is trained, and what is saved for the backward pass."""
 
+import sys
+
 import pytest
 
 from gpuprobe.estimator.dispatch import estimate_footprint
@@ -18,9 +20,9 @@ TINY = {
 }
 
 
-def adapted(family, targets, dtype):
+def adapted(family, targets, dtype, fields=TINY):
     torch, transformers, peft = map(pytest.importorskip, ("torch", "transformers", "peft"))
-    config = transformers.AutoConfig.for_model(family, **TINY)
+    config = transformers.AutoConfig.for_model(family, **fields)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
     return peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=targets)).train()
 
@@ -64,4 +66,31 @@ def test_adapters_train_and_save_what_peft_does(tmp_path, family, targets, dtype
 def test_experts_get_as_many_adapter_weights_as_peft_gives_them(tmp_path):
     model = adapted("mixtral", "all-linear", "float32")
     footprint = size(tmp_path, TINY | {"model_type": "mixtral"}, lora={"rank": 8, "targets": "all-linear"})
+    assert footprint.trainable_parameters == model.get_nb_trainable_parameters()[0]
+
+
+EXPERTS = TINY | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96, "num_experts_per_tok": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "targets"),
+    [
+        ("qwen2_moe", {"num_experts": 6}, "all-linear"),
+        ("olmoe", {"num_experts": 6}, ["q_proj", "down_proj"]),
+        ("gpt_oss", {"num_local_experts": 4, "head_dim": 32}, "all-linear"),
+    ],
+)
+def test_a_trace_adapts_the_stacked_experts_that_peft_does(tmp_path, family, fields, targets):
+    model = adapted(family, targets, "bfloat16", EXPERTS | fields)
+    keys = {"precision": "bf16", "lora": {"rank": 8, "targets": targets}, "python": sys.executable}
+    footprint = size(tmp_path, EXPERTS | fields | {"model_type": family}, **keys)
+    assert (footprint.method, footprint.trainable_parameters) == ("trace", model.get_nb_trainable_parameters()[0])
+
+
+def test_a_classifier_is_trained_whole(tmp_path):
+    transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**TINY))
+    model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear", task_type="SEQ_CLS"))
+    config = TINY | {"model_type": "bert", "architectures": ["BertForSequenceClassification"]}
+    footprint = size(tmp_path, config, lora={"rank": 8, "targets": "all-linear"})
     assert footprint.trainable_parameters == model.get_nb_trainable_parameters()[0]

@@ -1,5 +1,7 @@
 """Models that the tests trace, and also run for real."""
 
+from collections import UserDict
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -188,3 +190,20 @@ def as_tuple(batch_size):
 
 def as_dict(batch_size):
     return {"input": torch.randn(batch_size, 256)}
+
+
+class WithLoss(nn.Module):
+    """Returns its loss alone, or as nanoGPT does, after its logits."""
+
+    def __init__(self, with_logits):
+        super().__init__()
+        self.with_logits, self.head = with_logits, nn.Linear(16, 4096)
+
+    def forward(self, x):
+        logits = self.head(x)
+        loss = functional.cross_entropy(logits, torch.zeros(len(x), dtype=torch.long))
+        return (logits, loss) if self.with_logits else loss
+
+
+def as_user_dict(batch_size):
+    return UserDict(as_dict(batch_size))

@@ -117,7 +117,7 @@ def test_generation_holds_the_whole_cache():
     keys = {"config": GPTJ | {"dtype": "float16"}, "task": "infer", "seq_len": 8, "batch_size": 64}
     short, long = (traced("gptj", new_tokens=count, **keys) for count in (1, 801))
     assert long.tensor_peak_bytes - short.tensor_peak_bytes > 2 * 2 * 64 * 800 * 256 * 2
-    assert "precision fp16" in long.assumptions
+    assert "precision fp16, as in the config" in long.assumptions
 
 
 def test_a_config_needs_a_sequence_length():
@@ -135,3 +135,20 @@ def test_a_key_that_does_nothing_is_named():
     assert "attention flash is not used: the model never calls sdpa" in footprint.assumptions
     with pytest.raises(InputError, match="memory_fraction"):
         traced("mlp", input_shape=[256], memory_fraction=0.5)
+
+
+def test_logits_beside_a_loss_are_not_given_a_second_loss():
+    keys = {"input_shape": [16], "batch_size": 4096}
+    alone, both = (traced("WithLoss", model_args={"with_logits": given}, **keys) for given in (False, True))
+    assert "the loss is the model's own" in both.assumptions
+    assert both.tensor_peak_bytes - alone.tensor_peak_bytes == pytest.approx(4096 * 4096 * 4, rel=0.01)
+
+
+def test_a_batch_may_be_any_mapping():
+    assert traced("mlp", inputs="as_user_dict").breakdown == traced("mlp", inputs="as_dict").breakdown
+
+
+def test_the_phase_of_the_peak_and_the_hosts_ram():
+    assert (wide().peak_at.phase, wide().host_bytes) == ("optimizer", None)
+    assert wide(eval_batch_size=2**16).peak_at.phase == "evaluation"
+    assert wide(gpus=4).host_bytes == 4 * 4 * PARAMETERS

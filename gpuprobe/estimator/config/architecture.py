@@ -35,6 +35,15 @@ class Image(Struct, frozen=True, kw_only=True):
         return (self.height // self.patch) * (self.width // self.patch)
 
 
+class Tower(Struct, frozen=True, kw_only=True):
+    """The vision tower of a multimodal model that is given text. It is loaded, but not run."""
+
+    parameters: int
+    layers: int
+    hidden: int
+    intermediate: int
+
+
 class Architecture(Struct, frozen=True, kw_only=True):
     body: Body = "decoder"
     vocabulary: int
@@ -107,5 +116,6 @@ class Architecture(Struct, frozen=True, kw_only=True):
     # Which heads have a dense layer over the first token.
     pooled_heads: tuple[Head, ...] = ()
     use_cache: bool = True
-    # Loaded but not run: the vision tower of a multimodal model that is given text.
-    idle_parameters: int = 0
+    # Whether that layer is part of the classifier, as in RoBERTa, and not of the pretrained body.
+    pools_in_head: bool = False
+    idle_tower: Tower | None = None

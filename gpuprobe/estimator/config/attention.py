@@ -42,7 +42,7 @@ def local_heads(b: Builder) -> tuple[int, int]:
 def attention(b: Builder, x: Value, scope: AttentionScope) -> tuple[Value, tuple[Value, ...]]:
     """Returns the layer's output, and the probabilities that eager attention returns with it."""
     a = b.architecture
-    q, k, v = _project(b, x, scope)
+    projected = q, k, v = _project(b, x, scope)
     if a.qk_norm:
         q, k = norm(b, q, a.head_size), norm(b, k, a.head_size)
     if scope.rotary:
@@ -57,7 +57,7 @@ def attention(b: Builder, x: Value, scope: AttentionScope) -> tuple[Value, tuple
     else:
         mixed = _fused(b, q, k, v, scope)
     output = linear(b, mixed, local_heads(b)[0] * a.head_size, a.hidden, a.output_bias, "o")
-    b.hold(x, q, k, v)
+    b.hold(x, q, k, v, *(projected if a.fused_qkv else ()))
     return output, extra
 
 
@@ -104,8 +104,10 @@ def _for_each_head(b: Builder, x: Value, scope: AttentionScope) -> Value:
 def _eager(b: Builder, q: Value, k: Value, v: Value, scope: AttentionScope) -> tuple[Value, Value]:
     a = b.architecture
     heads, kv_heads = local_heads(b)
-    k, v = _for_each_head(b, k, scope), _for_each_head(b, v, scope)
-    repeated = k, v
+    # Falcon broadcasts its one key head, so each product makes its own copy. The others repeat them beforehand.
+    broadcasts = a.always_masks and kv_heads == 1
+    k, v = _for_each_head(b, k, scope), v if broadcasts else _for_each_head(b, v, scope)
+    repeated = () if broadcasts else (k, v)
     itemsize = 4 if a.widens == "scores" and not b.settings.autocast else b.compute
     # A batched product copies operands whose heads and batch it cannot fold into one axis.
     folds = b.batch == 1
@@ -125,6 +127,7 @@ def _eager(b: Builder, q: Value, k: Value, v: Value, scope: AttentionScope) -> t
         probabilities = b.cast(probabilities, (q if a.widens == "softmax" else v).itemsize)
     b.hold(scores)
     probabilities = b.dropout(probabilities, a.attention_dropout)
+    v = _for_each_head(b, v, scope) if broadcasts else v
     left, right = (
         b.cast(probabilities, b.compute),
         _operand(b, v, b.compute, folds or scope.caches or heads != kv_heads),
@@ -182,11 +185,12 @@ def _unfused(b: Builder, q: Value, k: Value, v: Value, scope: AttentionScope) ->
     q, k, v = b.cast(q, 4), b.cast(k, 4), b.cast(v, 4)
     if k.count < rows * b.architecture.head_size:
         k, v = _for_each_head(b, k, scope), _for_each_head(b, v, scope)
-    q, k = b.scale(q), b.scale(k)
+    repeated, q, k = k, b.scale(q), b.scale(k)
     bias = (scope.bias,) if scope.bias else ()
     scores = b.op((q, k, *bias), rows * scope.queries, 4, b.factors(q, k))
     probabilities = b.op(
         (scores,), scores.count, 4, saves_output=True, scratch=(scores.count,), backward=(scores.nbytes,)
     )
     probabilities = b.dropout(probabilities, b.architecture.attention_dropout)
+    b.hold(repeated)
     return b.copy(b.cast(b.op((probabilities, v), q.count, 4, b.factors(probabilities, v)), b.compute))

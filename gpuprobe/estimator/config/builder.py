@@ -23,6 +23,8 @@ class Builder:
         self.training = training
         # The itemsize of matrix products.
         self.compute = 2 if settings.autocast else settings.itemsize
+        # A classifier is new, so LoRA trains it whole.
+        self.in_classifier = False
         self.stages: list[Stage] = []
         # Tensors held by local variables of the function that runs the layers, and freed when it returns.
         self.around_layers: list[Value] = []
@@ -42,9 +44,9 @@ class Builder:
 
     def parameter(self, *shape: int, itemsize: int = 0, adapter: bool = False, stored: Sizes = ()) -> Parameter:
         count, itemsize = prod(shape), itemsize or self.settings.itemsize
-        trained = self.training and (adapter or self.settings.adapters is None)
+        trained = self.training and (adapter or self.settings.adapters is None or self.in_classifier)
         parameter = Parameter(count, itemsize, trained, shape=shape, stored=stored or (count * itemsize,))
-        parameter.adapter = adapter
+        parameter.adapter, parameter.trainable = adapter, trained
         self.stage.parameters.append(parameter)
         return parameter
 
@@ -97,6 +99,12 @@ class Builder:
         storage.uses += 1
         self.stage.returned.append(storage)
         return value
+
+    def keep_in_graph(self, value: Value) -> None:
+        """Keeps `value` alive for as long as this step's autograd graph is."""
+        storage = value.base or value
+        storage.uses += 1
+        self.stage.in_graph.append(storage)
 
     def share(self, value: Value) -> Value:
         """Keeps `value` alive for as long as any layer may read or save it, and returns it."""

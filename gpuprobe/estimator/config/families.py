@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gpuprobe.estimator.config.architecture import Architecture, Experts, Head, Image, Layout
+from gpuprobe.estimator.config.architecture import Architecture, Experts, Head, Image, Layout, Tower
 from gpuprobe.estimator.core.config_fields import Config, UndescribedError
 
 MOST_LAYERS = 4096
@@ -174,7 +174,8 @@ def _gemma3(c: Config) -> Architecture:
     pooling = width + attention + norm + mlp if vision.flag("vision_use_head", True) else 0
     projection = width * (a.hidden + 1)
     idle = embeddings + tower.layers * (attention + mlp + 2 * norm) + norm + pooling + projection
-    return replace(a, idle_parameters=idle, caps_logits=False, tied=c.flag("tie_word_embeddings", True))
+    idle_tower = Tower(parameters=idle, layers=tower.layers, hidden=width, intermediate=tower.intermediate)
+    return replace(a, idle_tower=idle_tower, caps_logits=False, tied=c.flag("tie_word_embeddings", True))
 
 
 def _dropouts(c: Config, embedding: str, residual: str, default: float = 0.0) -> dict[str, Any]:
@@ -256,7 +257,7 @@ def _bert(c: Config, vocabulary: int = 30522) -> Architecture:
 def _roberta(c: Config, vocabulary: int = 50265) -> Architecture:
     a = _bert(c, vocabulary)
     # Positions count from just after the padding token's.
-    return replace(a, longest=max(1, a.longest - 2), sdpa_since=(4, 45))
+    return replace(a, longest=max(1, a.longest - 2), pools_in_head=True, sdpa_since=(4, 45))
 
 
 def _t5(c: Config) -> Architecture:

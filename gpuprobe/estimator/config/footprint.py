@@ -10,22 +10,24 @@ from msgspec.structs import replace
 from gpuprobe.errors import CannotTellError
 from gpuprobe.estimator.config import runs
 from gpuprobe.estimator.config.architecture import Architecture
+from gpuprobe.estimator.config.assumptions import note_assumptions
 from gpuprobe.estimator.config.families import describe, foreign_class
 from gpuprobe.estimator.config.model import Pass, forward_pass
 from gpuprobe.estimator.config.pointwise import ACTIVATION_RULES
-from gpuprobe.estimator.config.profiles import as_built, profile_of
+from gpuprobe.estimator.config.profiles import as_built, drift, profile_of
 from gpuprobe.estimator.config.settings import Settings, settings_of
 from gpuprobe.estimator.core.autograd import Stage
 from gpuprobe.estimator.core.config_fields import Config, UndescribedError
-from gpuprobe.estimator.core.peaks import LIKELY_ERROR, Peaks, measure
-from gpuprobe.estimator.core.plan import Plan, resolve
+from gpuprobe.estimator.core.host import host_bytes
+from gpuprobe.estimator.core.likely_error import allowance_error, likely_error
+from gpuprobe.estimator.core.peaks import Peaks, measure
+from gpuprobe.estimator.core.plan import TORCH_TYPES, Plan, resolve
 from gpuprobe.estimator.core.states import outside_pool
+from gpuprobe.estimator.core.timeline import LOGITS
 from gpuprobe.footprint import Footprint, Layer
 from gpuprobe.job.spec import Job
 
 _FRAMEWORKS = ("transformers", "pytorch", "litgpt")
-# Several ranks and offload are laid out from their code and defaults, with few measurements behind them.
-_LIKELY_ERROR_UNMEASURED = 0.10
 
 
 def adjustable_keys(job: Job) -> frozenset[str]:
@@ -48,7 +50,8 @@ def described_footprint(job: Job, config: Config, *, layers: bool = False, need_
         raise job.error(
             "memory_fraction", "transformers takes no share at start; to serve, give the engine's `framework`"
         )
-    plan = resolve(job, stored_type=config.word("dtype") or config.word("torch_dtype"))
+    stored_type = config.word("dtype") or config.word("torch_dtype")
+    plan = resolve(job, stored_type=stored_type)
     framework = plan.notes.default("framework", job.framework, "transformers")
     if not plan.versions:
         plan.notes.assumptions.append("versions: current releases")
@@ -59,9 +62,9 @@ def described_footprint(job: Job, config: Config, *, layers: bool = False, need_
     settings = settings_of(plan, a, config, profile)
     _check_overrides(job, config, plan)
     if name := foreign_class(config):
-        plan.notes.unmodelled.append(f"whatever the class {name!r} adds to its family")
+        plan.notes.left_out(f"whatever the class {name!r} adds to its family")
     work = _work(job, a, plan)
-    _note_loop(a, settings, plan)
+    note_assumptions(plan, a, settings)
 
     works = _pipeline_ends(job, a, settings, work, plan)
     expandable = job.allocator == "expandable"
@@ -82,7 +85,7 @@ def described_footprint(job: Job, config: Config, *, layers: bool = False, need_
         smallest = Pass(batch=1, length=work.length, encoded=1, training=settings.training)
         whole = forward_pass(replace(a, tied=published.tied), one_gpu, smallest)
     parameters = [(each, stage.times) for stage in whole for each in stage.parameters]
-    unmeasured = job.world_size > 1 or job.offload
+    libraries = outside_pool(settings.placement, settings.tensor_parallel, job.pipeline_parallel or 1)
     return Footprint(
         method="config",
         framework=framework,
@@ -90,14 +93,20 @@ def described_footprint(job: Job, config: Config, *, layers: bool = False, need_
         batch_size=work.batch,
         seq_len=job.seq_len,
         parameters=sum(each.count * times for each, times in parameters if not each.adapter),
-        trainable_parameters=sum(each.count * times for each, times in parameters if each.needs_gradient),
+        trainable_parameters=sum(each.count * times for each, times in parameters if each.trainable),
         tensor_peak_bytes=peaks.tensor,
         pool_peak_bytes=peaks.pool and peaks.pool + outgrown,
         breakdown=peaks.breakdown,
-        outside_pool=outside_pool(settings.placement, settings.tensor_parallel, job.pipeline_parallel or 1),
+        outside_pool=libraries,
         attention_fallback=fallback if falls_back else None,
         largest_allocation_bytes=peaks.largest,
-        likely_error=peaks.likely_error(_LIKELY_ERROR_UNMEASURED if unmeasured else LIKELY_ERROR),
+        likely_error=likely_error(plan, peaks),
+        allowance_error_bytes=allowance_error(
+            peaks, libraries, drift(a, profile, plan), _kept_logits(run, plan, peaks)
+        ),
+        peak_at=peaks.at,
+        host_bytes=host_bytes(plan, run.stages, copies_on_load=_casts_on_load(plan, settings, stored_type)),
+        only_adds=frozenset(plan.notes.only_adds),
         assumptions=tuple(plan.notes.assumptions),
         unmodelled=tuple(plan.notes.unmodelled),
         layers=_layer_table(run.stages, 2 if settings.autocast else settings.itemsize) if layers else (),
@@ -112,6 +121,19 @@ def _fullest(
     ranks = (runs.simulate_rank(a, settings, each) for each in works)
     measured = ((run, measure(run.timeline, expandable=expandable, need_only=need_only)) for run in ranks)
     return max(measured, key=lambda pair: pair[1].need)
+
+
+def _kept_logits(rank: runs.Rank, plan: Plan, peaks: Peaks) -> int:
+    """The logits that the loop is assumed to keep at the peak. Trainer's does not."""
+    kept = sum(each.nbytes for each in rank.stages[-1].returned if each.part == LOGITS)
+    return min(kept, peaks.breakdown.get(LOGITS, 0)) if plan.training else 0
+
+
+def _casts_on_load(plan: Plan, settings: Settings, stored_type: str) -> bool:
+    """Whether the weights are copied in host memory. Those of the checkpoint's own type stay mapped from its files."""
+    widened = plan.scheme == "amp" or (plan.placement.master_weights and plan.placement.sharding == "fsdp")
+    loaded = TORCH_TYPES["fp32" if widened else plan.width]
+    return not settings.quantization and stored_type in TORCH_TYPES.values() and stored_type != loaded
 
 
 def _check_overrides(job: Job, config: Config, plan: Plan) -> None:
@@ -148,9 +170,7 @@ def _work(job: Job, a: Architecture, plan: Plan) -> runs.Workload:
         raise job.error("new_tokens", "this model does not generate text")
     total = length + (job.new_tokens or 0)
     if 0 < a.longest < total and a.positions:
-        plan.notes.unmodelled.append(
-            f"{total} tokens, since the model has learned {a.longest} positions and fails beyond"
-        )
+        plan.notes.left_out(f"{total} tokens, since the model has learned {a.longest} positions and fails beyond")
     elif 0 < a.longest < total:
         plan.notes.assumptions.append(
             f"{total} tokens is over the model's {a.longest} positions, so it needs rope scaling"
@@ -158,36 +178,6 @@ def _work(job: Job, a: Architecture, plan: Plan) -> runs.Workload:
     return runs.Workload(
         batch=job.batch_size, length=length, new_tokens=job.new_tokens or 0, eval_batch=job.eval_batch_size or 0
     )
-
-
-def _note_loop(a: Architecture, settings: Settings, plan: Plan) -> None:
-    note, placement = plan.notes.assumptions.append, settings.placement
-    if a.idle_parameters:
-        note("the inputs are text, so the vision tower is loaded but not run")
-    if a.body == "encoder-decoder" and not plan.job.new_tokens:
-        note("the decoder's sequence is as long as the encoder's")
-    if settings.attention == "sdpa" and settings.training and not a.image:
-        note("every sample is seq_len long, with no padding mask")
-    if settings.training and placement.deepspeed:
-        note("DeepSpeed's buckets have their default sizes, and its Adam is fused")
-    if settings.quantization in ("int8", "gptq-int4", "awq-int4") and placement.gathers_weights and settings.training:
-        plan.notes.unmodelled.append(f"{settings.quantization} under {placement.sharding}, which cannot shard integers")
-    if settings.quantization in ("nf4", "nf4-dq") and placement.gathers_weights:
-        note("bnb_4bit_quant_storage is the weights' type; without that, 4-bit weights are not sharded")
-    if settings.quantization and settings.training and settings.itemsize == 2 and settings.profile.name != "litgpt":
-        half = "bf16" if settings.bf16 else "fp16"
-        otherwise = f"if it is, give precision amp-{half}, or fp32 without autocast"
-        note(f"prepare_model_for_kbit_training, which widens the rest to fp32, is not called; {otherwise}")
-    if settings.training and settings.loss == "full" and a.head in ("language", "masked"):
-        note("the loop keeps the model's output, with its logits, through the backward pass")
-    if settings.loss in ("chunked", "fused") and settings.adapters and "head" in settings.adapters.roles:
-        note("the loss is sized as full, since lm_head has an adapter")
-    if placement.sharding == "fsdp":
-        note("FSDP wraps each layer, and fetches one ahead")
-    if placement.sharding == "fsdp" and placement.accumulates and not settings.adapters:
-        note("FSDP accumulates under no_sync, as Trainer does, so gradients are not sharded")
-    if placement.optimizer == "paged-adamw":
-        note("paged-adamw's state moves to host memory when the card is full, so it is not counted")
 
 
 def _pipeline_ends(

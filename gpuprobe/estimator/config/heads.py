@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from gpuprobe.estimator.config.builder import Builder
 from gpuprobe.estimator.config.linear import adapted, is_quantized, is_target, linear, product, unpacked, weight
+from gpuprobe.estimator.config.lora_targets import OTHER
 from gpuprobe.estimator.config.pointwise import activation, norm
 from gpuprobe.estimator.core.autograd import Parameter, Value
 from gpuprobe.estimator.core.timeline import LOGITS
 
 # torchtune's number of chunks. LitGPT's 128 tokens come to as many at a thousand tokens, and to less beyond.
 _CHUNKS = 8
+# TRL's fused head works on a tile of this many tokens and words.
+# https://github.com/huggingface/trl/blob/v1.20.0/trl/kernels/chunked_logprob.py
+_TILE_TOKENS, _TILE_WORDS = 4096, 32768
 # Sampling holds the last logits in fp32, a processed copy, and their probabilities.
 _SAMPLING_COPIES = 3
 
@@ -23,10 +27,12 @@ def head(b: Builder, x: Value, embedding: Parameter | None, *, scored: bool, sam
     if a.head in a.pooled_heads or (a.head == "sequence" and a.body == "vision"):
         output = b.op((x,), b.batch * a.hidden, x.itemsize)
     if a.head in a.pooled_heads:
-        output = linear(b, output, a.hidden, a.hidden, True)
+        b.in_classifier = a.pools_in_head and a.head != "none"
+        output = linear(b, output, a.hidden, a.hidden, True, *(() if b.in_classifier else (OTHER,)))
     if a.head == "none":
         b.keep(x)
         return b.op((x, output), 1, 4)
+    b.in_classifier = True
     bias = a.head == "token" or a.body != "decoder"
     if a.head == "token" or a.body == "encoder":
         output = b.dropout(output, a.residual_dropout or a.body == "decoder")
@@ -39,7 +45,7 @@ def _vocabulary_head(b: Builder, x: Value, embedding: Parameter | None, scored: 
     a, profile = b.architecture, b.profile
     width, hidden = a.embedding_width or a.hidden, x
     if a.head == "masked":
-        x = norm(b, activation(b, linear(b, x, width, width, True)))
+        x = norm(b, activation(b, linear(b, x, width, width, True, OTHER)))
     if a.body == "encoder-decoder" and a.tied:
         x = b.scale(x)
     rows = -(-a.vocabulary // b.settings.tensor_parallel)
@@ -71,7 +77,10 @@ def _vocabulary_head(b: Builder, x: Value, embedding: Parameter | None, scored: 
         output = b.op((logits,), 1, 4)
     elif scored:
         widened = b.cast(logits, 4) if profile.widens_loss and is_decoder else logits
-        output = _cross_entropy(b, b.scale(widened) if profile.shifts_logits and is_decoder else widened)
+        # One sample's logits are shifted without a copy. In training, the backward pass needs as much as the copy.
+        shifts = profile.shifts_logits and is_decoder and b.batch > 1 and not b.training
+        output = _cross_entropy(b, b.scale(widened) if shifts else widened)
+        b.hold(*([widened] if shifts else []))
     b.keep(logits)
     b.hold(hidden)
     return output
@@ -94,8 +103,11 @@ def _piecewise_loss(b: Builder, x: Value, matrix: Parameter, bias: tuple[Value, 
     partial = (cast.nbytes,) if cast.needs_gradient else ()
     if b.settings.loss == "fused":
         # Liger's kernel takes as many logits at a time as the input has elements, and works out gradients at once.
-        piece = min(count, 2 * x.count) * b.compute
-        return b.op((x, cast, *bias), 1, 4, keeps=(x.nbytes, *partial), scratch=(piece, *partial, *unpacking))
+        # TRL's takes a tile, and sums both gradients in fp32 during the backward pass. This covers either.
+        tile = min(x.count // width, _TILE_TOKENS) * min(vocabulary, _TILE_WORDS) * b.compute
+        scratch = min(count, 2 * x.count) * b.compute, *partial, *unpacking
+        backward = (tile, x.nbytes, *partial, *unpacking)
+        return b.op((x, cast, *bias), 1, 4, keeps=(x.nbytes, *partial), scratch=scratch, backward=backward)
     wide = 4 if b.profile.widens_loss or b.settings.autocast else b.compute
     piece = -(-count // _CHUNKS)
     # The logits and their log-probabilities are all kept. Only the gradients come a piece at a time.

@@ -7,6 +7,9 @@ from gpuprobe.estimator.core.autograd import Parameter, Value
 from gpuprobe.estimator.core.timeline import ACTIVATIONS
 from gpuprobe.job.spec import Quantization
 
+NF4 = ("nf4", "nf4-dq")
+BITSANDBYTES = ("int8", *NF4)
+
 # Weights that share a scale. bitsandbytes' double quantization packs the scales in turn, 256 to a block.
 _NF4_BLOCK, _NF4_SCALE_BLOCK = 64, 256
 _INT4_GROUP = 128
@@ -32,7 +35,9 @@ def stored_sizes(quantization: Quantization, outputs: int, inputs: int) -> Sizes
 def weight(b: Builder, outputs: int, inputs: int, quantizable: bool = True, itemsize: int = 0) -> Parameter:
     quantization = b.settings.quantization if quantizable else None
     stored = stored_sizes(quantization, outputs, inputs) if quantization else ()
-    return b.parameter(outputs, inputs, itemsize=itemsize, stored=stored)
+    matrix = b.parameter(outputs, inputs, itemsize=itemsize, stored=stored)
+    matrix.quantized_on_load = quantization in BITSANDBYTES
+    return matrix
 
 
 def is_quantized(matrix: Value) -> bool:
@@ -41,11 +46,7 @@ def is_quantized(matrix: Value) -> bool:
 
 def unpacked(b: Builder, count: int) -> Sizes:
     """A quantized weight of `count` elements, as it is unpacked for one product."""
-    if (
-        b.profile.early_bitsandbytes
-        and b.settings.quantization in ("nf4", "nf4-dq")
-        and (b.settings.bf16 or b.compute == 4)
-    ):
+    if b.profile.unpacks_to_fp16 and b.settings.quantization in NF4 and (b.settings.bf16 or b.compute == 4):
         return count * 2, count * b.compute
     return (count * b.compute,)
 
@@ -69,7 +70,9 @@ def product(b: Builder, x: Value, matrix: Parameter, extra: tuple[Value, ...] = 
     elif quantization == "gptq-int4":
         # GPTQ's kernels unpack into one buffer that stays.
         scratch = ()
-    saves = (x,) if b.profile.early_bitsandbytes else ()
+    saves = (x,) if b.profile.keeps_4bit_inputs and quantization in NF4 else ()
+    if saves and x.needs_gradient and b.settings.keeps_graph:
+        b.keep_in_graph(x)
     return b.op((x, *extra), count, b.compute, saves, scratch=scratch, backward=backward, part=part)
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from gpuprobe.estimator.config.architecture import Architecture
-from gpuprobe.job.spec import Job
+from gpuprobe.estimator.core.plan import Plan
 from gpuprobe.text import did_you_mean, fold
 
 QKV = ("q", "k", "v")
+# The linear layers outside the repeated ones, but for the head: poolers, projections and a vision tower.
+OTHER = "other"
 MLP = ("gate", "up", "down")
 
 _NAMES: dict[tuple[str, ...], str] = {
@@ -22,26 +24,32 @@ _NAMES: dict[tuple[str, ...], str] = {
     ("head",): "lm_head",
     QKV: "qkv_proj c_attn query_key_value",
     MLP: "mlp",
-    (*QKV, "o", "router", *MLP): "all-linear all",
+    (*QKV, "o", "router", OTHER, *MLP): "all-linear all",
 }
 _ROLES = {fold(name): roles for roles, names in _NAMES.items() for name in names.split()}
 _UNMODELLED = ("embedtokens", "wte", "wordembeddings", "gate", "router")
 
 
-def roles_of(job: Job, a: Architecture, targets: tuple[str, ...], unmodelled: list[str]) -> frozenset[str]:
+def roles_of(plan: Plan, a: Architecture) -> frozenset[str]:
+    job, notes = plan.job, plan.notes
     roles: set[str] = set()
-    for target in targets:
+    others = []
+    for target in plan.lora_targets:
         name = fold(target) if fold(target) in _ROLES else fold(target.rpartition(".")[2])
         if name in _UNMODELLED:
-            unmodelled.append(f"LoRA on {target}")
-        elif name not in _ROLES:
+            others.append(f"LoRA on {target}")
+            continue
+        if name not in _ROLES:
             hint = did_you_mean(target, " ".join(_NAMES.values()).split()) or "; use Llama's names, mlp or all-linear"
             raise job.error("lora", f"{target[:60]!r} is not a linear layer{hint}")
-        # Three of a BERT layer's linear layers are called dense.
-        roles.update(("o", "up", "down") if name == "dense" and a.body == "encoder" else _ROLES.get(name, QKV))
+        # Three of a BERT layer's linear layers are called dense, and so is its pooler.
+        roles.update(("o", "up", "down", OTHER) if name == "dense" and a.body == "encoder" else _ROLES[name])
     if roles == {"gate"} and not a.gated:
         raise job.error("lora", "this model's MLP has no gate, so nothing would be trained")
-    if roles == {"head"}:
-        unmodelled.append("LoRA on lm_head alone")
-        roles.update(QKV)
+    if roles <= {"head"}:
+        # Something must be trained, so other adapters stand in, and the figure may be too high.
+        notes.unmodelled += others or ["LoRA on lm_head alone"]
+        return frozenset({*roles, *QKV})
+    for what in others:
+        notes.left_out(what)
     return frozenset(roles)

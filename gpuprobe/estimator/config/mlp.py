@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from gpuprobe.estimator.config.architecture import Experts
 from gpuprobe.estimator.config.builder import WEIGHT_COPIES, Builder
-from gpuprobe.estimator.config.linear import adapted, is_target, linear, product, stored_sizes
+from gpuprobe.estimator.config.linear import BITSANDBYTES, adapted, is_target, linear, product, stored_sizes
 from gpuprobe.estimator.config.pointwise import activation
-from gpuprobe.estimator.core.autograd import Value
+from gpuprobe.estimator.core.autograd import Parameter, Value
 
 
 def mlp(b: Builder, x: Value) -> Value:
@@ -39,8 +39,7 @@ def mixture(b: Builder, x: Value, experts: Experts) -> Value:
     hidden = b.architecture.hidden
     width = -(-experts.intermediate // b.settings.tensor_parallel)
     routed = x.count // hidden * experts.per_token
-    scores = linear(b, x, hidden, experts.count)
-    scores = b.cast(adapted(b, x, scores, hidden, experts.count) if is_target(b, "router") else scores, 4)
+    scores = b.cast(_router(b, x, experts), 4)
     probabilities = b.op((scores,), scores.count, 4, saves_output=True)
     shares = b.op((probabilities,), routed, 4 if experts.fp32_shares else b.compute, keeps=(routed * 8,))
     rows = b.op((x,), routed * hidden, x.itemsize, keeps=(routed * 8, routed * 8))
@@ -53,23 +52,41 @@ def mixture(b: Builder, x: Value, experts: Experts) -> Value:
     return output
 
 
+def _router(b: Builder, x: Value, experts: Experts) -> Value:
+    hidden = b.architecture.hidden
+    matrix = b.parameter(experts.count, hidden)
+    if not is_target(b, "router"):
+        return product(b, x, matrix)
+    if not b.profile.stacks_experts:
+        return adapted(b, x, product(b, x, matrix), hidden, experts.count)
+    x, merged = b.cast(x, b.compute), b.cast(_merged(b, matrix, 1), b.compute)
+    return b.op((x, merged), x.count // hidden * experts.count, b.compute, b.factors(x, merged))
+
+
+def _merged(b: Builder, matrix: Parameter, joined: int) -> Value:
+    """PEFT adds the adapters of `joined` fused layers into a copy of a bare weight, which the product then saves."""
+    adapters = b.settings.adapters
+    assert adapters is not None
+    *stack, outputs, inputs = matrix.shape
+    factors = tuple(
+        b.cast(
+            b.parameter(*stack, adapters.rank * joined, side, itemsize=adapters.itemsize, adapter=True), matrix.itemsize
+        )
+        for side in (inputs, outputs)
+    )
+    return b.op(factors, matrix.count, matrix.itemsize, factors, part=WEIGHT_COPIES)
+
+
 def _each_expert(b: Builder, x: Value, experts: Experts, inputs: int, outputs: int, *roles: str) -> Value:
-    quantization, adapters = b.settings.quantization, b.settings.adapters
-    if b.profile.stacks_experts and quantization in ("int8", "nf4", "nf4-dq"):
+    quantization = b.settings.quantization
+    if b.profile.stacks_experts and quantization in BITSANDBYTES:
         quantization = None
     stored = tuple(size * experts.count for size in stored_sizes(quantization, outputs, inputs)) if quantization else ()
     matrix = b.parameter(experts.count, outputs, inputs, stored=stored)
     if quantization or not b.profile.stacks_experts:
         result = product(b, x, matrix)
         return adapted(b, x, result, inputs, outputs, experts.count, len(roles)) if is_target(b, *roles) else result
-    merged: Value = matrix
-    if adapters and is_target(b, *roles):
-        # PEFT adds the adapters into a copy of the stacked weight, which the product then saves.
-        factors = tuple(
-            b.parameter(experts.count, adapters.rank * len(roles), side, itemsize=adapters.itemsize, adapter=True)
-            for side in (inputs, outputs)
-        )
-        merged = b.op(factors, matrix.count, matrix.itemsize, part=WEIGHT_COPIES)
+    merged = _merged(b, matrix, len(roles)) if is_target(b, *roles) else matrix
     # Autocast leaves a grouped product in the weights' type.
     x = b.cast(x, matrix.itemsize)
     return b.op((x, merged), x.count // inputs * outputs, matrix.itemsize, b.factors(x, merged))

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuprobe.estimator.config.architecture import Architecture
+from gpuprobe.estimator.config.architecture import Architecture, Tower
 from gpuprobe.estimator.config.attention import AttentionScope, attention, local_heads
 from gpuprobe.estimator.config.builder import Builder
 from gpuprobe.estimator.config.heads import head
-from gpuprobe.estimator.config.linear import linear, product
+from gpuprobe.estimator.config.linear import is_target, linear, product
+from gpuprobe.estimator.config.lora_targets import OTHER, QKV
 from gpuprobe.estimator.config.mlp import mixture, mlp
 from gpuprobe.estimator.config.pointwise import norm
 from gpuprobe.estimator.config.settings import Settings
@@ -52,8 +53,8 @@ def forward_pass(a: Architecture, settings: Settings, run: Pass) -> list[Stage]:
     else:
         embedding = embedding or b.parameter(a.vocabulary, a.embedding_width or a.hidden)
         x = _tokens(b, embedding, run.length)
-    if a.idle_parameters and not layers.start:
-        b.parameter(a.idle_parameters).needs_gradient = False
+    if a.idle_tower and not layers.start:
+        _add_idle_tower(b, a.idle_tower)
     x = _stack(b, x, run, layers, "decoder.layers" if source else "layers", a.body.endswith("decoder"), source)
     if layers.stop < a.layers and not source:
         b.begin("boundary", "send")
@@ -63,10 +64,21 @@ def forward_pass(a: Architecture, settings: Settings, run: Pass) -> list[Stage]:
     b.begin("head", a.head)
     x = _final_norm(b, x)
     if a.embedding_width:
-        x = linear(b, x, a.hidden, a.embedding_width)
+        x = linear(b, x, a.hidden, a.embedding_width, False, OTHER)
     output = head(b, x, embedding, scored=run.scored, samples=run.samples)
     b.end(b.keep(output), *_head_shape(a, run))
     return b.stages
+
+
+def _add_idle_tower(b: Builder, tower: Tower) -> None:
+    """Its weights and their adapters count as trainable, as the library has them, but get no gradient."""
+    idle = [b.parameter(tower.parameters)]
+    sides = 2 * tower.hidden * sum(is_target(b, role) for role in (*QKV, OTHER))
+    sides += 2 * (tower.hidden + tower.intermediate) * is_target(b, OTHER)
+    if (adapters := b.settings.adapters) and sides:
+        idle.append(b.parameter(tower.layers, adapters.rank, sides, itemsize=adapters.itemsize, adapter=True))
+    for each in idle:
+        each.needs_gradient = False
 
 
 def _head_shape(a: Architecture, run: Pass) -> tuple[int, ...]:
@@ -77,6 +89,9 @@ def _head_shape(a: Architecture, run: Pass) -> tuple[int, ...]:
 
 def _encode(b: Builder, run: Pass, embedding: Parameter) -> Value:
     a = b.architecture
+    if run.past:
+        # The encoder ran for the first token, and its output was kept.
+        return b.end(b.keep(b.given(run.batch * run.encoded * a.hidden, b.settings.itemsize)), run.encoded, a.hidden)
     x = _tokens(b, embedding, run.encoded)
     x = _stack(b, x, Pass(batch=run.batch, length=run.encoded), range(a.layers), "encoder.layers", False, None)
     b.begin("encoder.norm", "norm")
@@ -96,7 +111,7 @@ def _tokens(b: Builder, embedding: Parameter, length: int) -> Value:
     ids = b.keep(b.given(b.batch * length, 8, INPUTS))
     x = looked_up = b.op((ids, embedding), ids.count * embedding.shape[1], embedding.itemsize)
     if a.embedding_width:
-        x = looked_up = linear(b, x, a.embedding_width, a.hidden)
+        x = looked_up = linear(b, x, a.embedding_width, a.hidden, False, OTHER)
     if a.token_types:
         x = b.add(x, b.op((b.parameter(a.token_types, a.hidden),), x.count, x.itemsize))
     if a.positions:

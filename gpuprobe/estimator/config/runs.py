@@ -44,11 +44,11 @@ def simulate_rank(a: Architecture, settings: Settings, work: Workload) -> Rank:
     loops.load(timeline, stages, settings.placement)
     if not settings.profile.grows_cache and work.new_tokens:
         _add_whole_cache(timeline, a, settings, work)
-    loops.infer(timeline, stages, settings.placement)
+    loops.infer(timeline, stages, settings.placement, "generation" if work.new_tokens else "forward")
     if work.new_tokens < 2 or not settings.profile.grows_cache:
         return Rank(timeline, stages)
     last = forward_pass(a, settings, replace(first, length=1, past=first.length + work.new_tokens - 2))
-    loops.infer(timeline, last, settings.placement)
+    loops.infer(timeline, last, settings.placement, "generation")
     return Rank(timeline, stages, _outgrown(stages, last, work.new_tokens))
 
 
@@ -60,7 +60,7 @@ def _training(a: Architecture, settings: Settings, work: Workload, first: Pass) 
         evaluation = forward_pass(
             replace(a, use_cache=False), settings, replace(first, batch=work.eval_batch, scored=True)
         )
-        loops.infer(timeline, evaluation, settings.placement)
+        loops.infer(timeline, evaluation, settings.placement, "evaluation")
     return Rank(timeline, stages)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuprobe.estimator.config.architecture import Architecture
 from gpuprobe.estimator.config.lora_targets import roles_of
@@ -33,6 +34,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     attention: Attention
     loss: Loss
     checkpointing: bool
+    # Whether a full-sized step's autograd graph is alive during the next forward pass.
+    keeps_graph: bool
     adapters: Adapters | None
     tensor_parallel: int
     placement: Placement
@@ -50,19 +53,29 @@ class Settings(Struct, frozen=True, kw_only=True):
 def settings_of(plan: Plan, a: Architecture, config: Config, profile: Profile) -> Settings:
     itemsize = 4 if plan.scheme in ("", "amp") else 2
     _check_split(plan, a)
+    quantization, checkpointing = _quantization(plan, a, config, profile), bool(plan.job.gradient_checkpointing)
+    placement = replace(
+        plan.placement,
+        # transformers does not build a quantized model under zero.Init.
+        loads_whole=bool(quantization) and plan.placement.sharding == "zero3",
+        reentrant=checkpointing and profile.name == "transformers" and plan.before("transformers", (5,)),
+    )
+    # A checkpoint's graph goes with its recomputation, and a pipeline's with its pass.
+    keeps_graph = not (checkpointing or profile.early_litgpt) and (plan.job.pipeline_parallel or 1) == 1
     return Settings(
         profile=profile,
         training=plan.training,
         itemsize=itemsize,
         bf16=plan.width == "bf16",
         autocast=plan.scheme == "amp",
-        quantization=_quantization(plan, a, config, profile),
+        quantization=quantization,
         attention=_attention(plan, a, config),
         loss=_loss(plan, a) if plan.training else "none",
-        checkpointing=bool(plan.job.gradient_checkpointing),
+        checkpointing=checkpointing,
+        keeps_graph=keeps_graph,
         adapters=_adapters(plan, a, profile, itemsize),
         tensor_parallel=plan.job.tensor_parallel or 1,
-        placement=plan.placement,
+        placement=placement,
     )
 
 
@@ -97,7 +110,7 @@ def _stored_quantization(plan: Plan, stored: Config) -> Quantization | None:
         return None
     skipped = [*stored.items("modules_to_not_convert"), *stored.items("llm_int8_skip_modules")]
     if any("proj" in str(name) or "mlp" in str(name) for name in skipped):
-        plan.notes.unmodelled.append("layers that the config's quantization_config leaves unquantized")
+        plan.notes.left_out("layers that the config's quantization_config leaves unquantized")
     return plan.notes.default("quantization", None, found, "as in the config")
 
 
@@ -105,8 +118,8 @@ def _attention(plan: Plan, a: Architecture, config: Config) -> Attention:
     usual: Attention = "eager" if a.sdpa_since is None or plan.before("transformers", a.sdpa_since) else "sdpa"
     chosen = choose_attention(plan, config.word("attn_implementation|_attn_implementation"), usual) or usual
     if (chosen == "flash" and not a.has_flash) or (chosen == "sdpa" and a.sdpa_since is None):
-        plan.notes.assumptions.append(f"attention eager, since transformers has no {chosen} attention for this family")
-        return "eager"
+        plan.notes.assumptions.append(f"attention {usual}, since transformers has no {chosen} for this family")
+        return usual
     return chosen
 
 
@@ -120,11 +133,10 @@ def _loss(plan: Plan, a: Architecture) -> Loss:
 def _adapters(plan: Plan, a: Architecture, profile: Profile, itemsize: int) -> Adapters | None:
     if (lora := plan.job.lora) is None:
         return None
-    # FSDP flattens adapters with the weights beside them, so they keep the weights' type.
-    if profile.fp32_adapters and not plan.placement.master_weights and plan.placement.sharding != "fsdp":
+    if profile.fp32_adapters:
         itemsize = 4
         plan.notes.assumptions.append("the adapters are in fp32, as PEFT makes them")
-    roles = roles_of(plan.job, a, plan.lora_targets, plan.notes.unmodelled)
+    roles = roles_of(plan, a)
     return Adapters(rank=lora.rank, roles=roles, dropout=bool(lora.dropout), itemsize=itemsize)
 
 

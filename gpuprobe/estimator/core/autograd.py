@@ -41,6 +41,9 @@ class Parameter(Value, eq=False, gc=False):
     # The blocks that hold it. A quantized weight has its scales beside it.
     stored: tuple[int, ...] = ()
     adapter: bool = False
+    # Whether it has requires_grad set, though the pass may never reach it.
+    trainable: bool = False
+    quantized_on_load: bool = False
 
 
 class Operation(Struct, eq=False, gc=False):
@@ -74,6 +77,8 @@ class Stage(Struct, eq=False):
     # Tensors that outlive their last use: autocast's weights until the forward pass ends, outputs until the step does.
     cached: list[Value] = []
     returned: list[Value] = []
+    # Tensors that the autograd graph itself holds, which last until the next forward pass has replaced the loss.
+    in_graph: list[Value] = []
 
     @property
     def times(self) -> int:
@@ -139,6 +144,9 @@ class Walk:
     def finish(self, stages: list[Stage]) -> None:
         """Frees the tensors that these stages returned."""
         self._release_each([(stage, stage.returned) for stage in stages])
+
+    def drop_graph(self) -> None:
+        self._release_each([(stage, stage.in_graph) for stage in self._stages])
 
     def _release_each(self, held: list[tuple[Stage, list[Value]]]) -> None:
         for stage, values in held:

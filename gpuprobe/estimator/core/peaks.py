@@ -10,7 +10,17 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gpuprobe.estimator.core import allocator
-from gpuprobe.estimator.core.timeline import CHECKPOINTS, OPTIMIZER, PROMPT_CACHE, WEIGHTS, WORKSPACES, Peak, Timeline
+from gpuprobe.estimator.core.timeline import (
+    CHECKPOINTS,
+    GRADIENTS,
+    OPTIMIZER,
+    PROMPT_CACHE,
+    WEIGHTS,
+    WORKSPACES,
+    Peak,
+    Timeline,
+)
+from gpuprobe.footprint import PeakAt, Phase
 from gpuprobe.units import KIB
 
 FRAGMENTATION = "fragmentation"
@@ -20,8 +30,8 @@ CUBLAS_WORKSPACE = (2 * 4096 + 8 * 16) * KIB
 # Of an estimate whose settings have measurements behind them.
 LIKELY_ERROR = 0.05
 
-# These are cut from the segments that an MLP has just freed, and outlast them. Two of Llama's hidden states in a
-# segment 2.7 times their size leave a third of their own size unused.
+# These are cut from the segments that an MLP has just freed, and outlast them. What does not make up a whole block is
+# stranded: at most a third, if the MLP is three times as wide. An allowance, so it also widens the error.
 _CUT_FROM_TEMPORARIES = (CHECKPOINTS, PROMPT_CACHE)
 _STRANDED_SHARE = 3
 _PERMANENT = (WEIGHTS, OPTIMIZER, WORKSPACES)
@@ -41,6 +51,21 @@ class Peaks(NamedTuple):
     largest: int
     # How far a replay under that limit went beyond it.
     overrun: int = 0
+    phase: Phase | None = None
+
+    @property
+    def at(self) -> PeakAt | None:
+        return PeakAt(phase=self.phase) if self.phase else None
+
+    @property
+    def changing(self) -> int:
+        """The bytes of the need that come and go within a step."""
+        return sum(size for part, size in self.breakdown.items() if part not in (*_PERMANENT, GRADIENTS))
+
+    @property
+    def allowance(self) -> int:
+        """The bytes of the need that stand for stranded segments."""
+        return sum(self.breakdown.get(part, 0) for part in _CUT_FROM_TEMPORARIES) // _STRANDED_SHARE
 
     @property
     def need(self) -> int:
@@ -57,7 +82,7 @@ def measure(timeline: Timeline, *, expandable: bool = False, need_only: bool = F
     breakdown = tensors.parts | {FRAGMENTATION: need - tensors.size}
     largest = max(timeline.blocks, default=(0,))[0]
     if need_only:
-        return Peaks(tensors.size, None, breakdown, largest)
+        return Peaks(tensors.size, None, breakdown, largest, phase=tensors.phase)
 
     short = timeline.shortened(_MOST_EVENTS, _FEWEST_ROUNDS)
     short_tensors = tensors if short is timeline else short.peak(allocator.block_size)
@@ -72,7 +97,7 @@ def measure(timeline: Timeline, *, expandable: bool = False, need_only: bool = F
             if limit < short_pool and overrun <= need * LIKELY_ERROR:
                 reached = allocator.replay(short, limit=limit)
                 overrun = max(overrun, min(pool - need, round((reached - least) * scale)) if reached > limit else 0)
-    return Peaks(tensors.size, max(pool, need), breakdown, largest, overrun)
+    return Peaks(tensors.size, max(pool, need), breakdown, largest, overrun, tensors.phase)
 
 
 def _changing(peak: Peak) -> int:

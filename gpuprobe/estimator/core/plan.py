@@ -26,10 +26,20 @@ class Notes:
     def __init__(self) -> None:
         self.assumptions: list[str] = []
         self.unmodelled: list[str] = []
+        # The unmodelled settings that cannot lower the need.
+        self.only_adds: set[str] = set()
+        # The keys that took a default.
+        self.defaulted: set[str] = set()
+
+    def left_out(self, what: str) -> None:
+        """Lists something that is not modelled, and that can only add to the need."""
+        self.unmodelled.append(what)
+        self.only_adds.add(what)
 
     def default(self, key: str, given: T | None, value: T, why: str = "") -> T:
         """Returns `given`, or else `value`, which is then listed as an assumption."""
         if given is None:
+            self.defaulted.add(key)
             self.assumptions.append(f"{key} {value}" + (f", {why}" if why else ""))
         return given or value
 
@@ -46,6 +56,14 @@ class Plan(Struct, frozen=True, kw_only=True):
     placement: Placement
     lora_targets: tuple[str, ...]
 
+    @property
+    def fp32_adapters(self) -> bool:
+        """PEFT widens 16-bit adapters since 0.12, unless master weights stand for them.
+
+        https://github.com/huggingface/peft/blob/v0.12.0/src/peft/mapping.py (autocast_adapter_dtype)
+        """
+        return not self.placement.master_weights and not self.before("peft", (0, 12))
+
     def before(self, library: str, release: Version) -> bool:
         """Whether the job's `library` is older than `release`. An unknown version is taken to be current."""
         return is_before(self.versions.get(library), release)
@@ -60,6 +78,7 @@ def resolve(job: Job, *, stored_type: str | None = None, optimizer: tuple[Optimi
     training = notes.default("task", job.task, "train") == "train"
     sharding = _sharding(job, training, notes)
     scheme, _, width = _precision(job, stored_type, training, sharding, notes).rpartition("-")
+    versions = _versions(job, notes)
     chosen = notes.default("optimizer", job.optimizer, *optimizer) if training else "none"
     stages = job.pipeline_parallel or 1
     placement = Placement(
@@ -69,13 +88,15 @@ def resolve(job: Job, *, stored_type: str | None = None, optimizer: tuple[Optimi
         sharding=sharding,
         replicas=job.world_size // ((job.tensor_parallel or 1) * stages),
         offload=job.offload,
+        # https://github.com/deepspeedai/DeepSpeed/blob/v0.18.3/deepspeed/runtime/zero/stage_1_and_2.py
+        clones_shard=not is_before(versions.get("deepspeed"), (0, 18, 3)),
     )
     if job.lora and not job.lora.targets:
         notes.assumptions.append("lora targets " + " and ".join(_LORA_TARGETS))
     return Plan(
         job=job,
         notes=notes,
-        versions=_versions(job, notes),
+        versions=versions,
         training=training,
         scheme=scheme,
         width=width,
@@ -111,7 +132,8 @@ def _precision(job: Job, stored_type: str | None, training: bool, sharding: Shar
         why = "" if training else "as in the config" if stored else "since the config names no type"
         precision = notes.default("precision", None, "fp32" if training else stored or "fp32", why)
     scheme, _, width = precision.rpartition("-")
-    trains_weights = training and not job.lora
+    # DeepSpeed casts adapters to the model's type, and treats them like any weight.
+    trains_weights = training and (not job.lora or sharding in DEEPSPEED)
     if scheme == "pure" and trains_weights and sharding in DEEPSPEED:
         notes.assumptions.append(
             f"precision {precision} is taken as mixed-{width}: DeepSpeed keeps an fp32 master copy"

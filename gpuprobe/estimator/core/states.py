@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from gpuprobe.estimator.core.autograd import Stage
 from gpuprobe.estimator.core.optimizers import state_sizes, step_copies
-from gpuprobe.estimator.core.timeline import GRADIENTS, OPTIMIZER, TEMPORARIES, WEIGHTS, Timeline
+from gpuprobe.estimator.core.timeline import CHECKPOINTS, GRADIENTS, OPTIMIZER, TEMPORARIES, WEIGHTS, Timeline
 from gpuprobe.job.spec import Offload, Optimizer, Sharding
 from gpuprobe.units import MIB
 
@@ -19,6 +19,7 @@ BUFFERS = "buffers"
 DEEPSPEED = ("zero1", "zero2", "zero3")
 
 # DeepSpeed's defaults, in elements: reduce_bucket_size, sub_group_size and stage3_max_reuse_distance.
+# https://github.com/deepspeedai/DeepSpeed/blob/v0.19.5/deepspeed/runtime/zero/config.py
 _REDUCE_BUCKET = 5 * 10**8
 _SUB_GROUP = 10**9
 _REUSE_DISTANCE = 10**9
@@ -37,6 +38,12 @@ class Placement(Struct, frozen=True, kw_only=True):
     sharding: Sharding | None = None
     replicas: int = 1
     offload: tuple[Offload, ...] = ()
+    # Whether ZeRO 1 and 2 copy their shard of the weights on the card before they widen or offload it.
+    clones_shard: bool = False
+    # Whether the whole model is on the card before ZeRO-3 shards it.
+    loads_whole: bool = False
+    # Whether layers are checkpointed with use_reentrant=True.
+    reentrant: bool = False
 
     @property
     def deepspeed(self) -> bool:
@@ -50,6 +57,11 @@ class Placement(Struct, frozen=True, kw_only=True):
     def shards_gradients(self) -> bool:
         # Accumulating under no_sync, FSDP reduces nothing until the last pass.
         return self.sharding in ("zero2", "zero3") or (self.sharding == "fsdp" and not self.accumulates)
+
+    @property
+    def offloads_optimizer(self) -> bool:
+        # FSDP steps where its parameters are.
+        return "optimizer" in self.offload or (self.sharding == "fsdp" and bool(self.offload))
 
     @property
     def gathers_weights(self) -> bool:
@@ -75,7 +87,9 @@ class ModelStates:
         self._plan = placement
         self._trained = {stage: [each for each in stage.parameters if each.needs_gradient] for stage in stages}
         self._gradients: dict[Stage, list[int]] = {stage: [] for stage in stages}
-        self._gradients_stay = placement.accumulates or placement.sharding in ("zero2", "zero3")
+        self._accumulated: dict[Stage, list[int]] = {stage: [] for stage in stages}
+        self._gradients_stay = placement.accumulates or placement.sharding == "zero3"
+        self._layer_inputs: dict[Stage, list[int]] = {stage: [] for stage in stages}
         self._around_stage: list[int] = []
         self._around_pass: list[int] = []
         self._unreduced: dict[bool, list[int]] = {True: [], False: []}
@@ -85,37 +99,63 @@ class ModelStates:
 
     def load(self) -> None:
         plan, allocate = self._plan, self._timeline.allocate
+        self._timeline.phase = "load"
+        whole: dict[Stage, list[int]] = {stage: [] for stage in self._stages}
         for stage in self._each_stage():
             for size in stage.buffers:
                 allocate(size, BUFFERS)
-            if not plan.gathers_weights:
+            if not plan.gathers_weights or plan.loads_whole:
                 for parameter in stage.parameters:
-                    for size in parameter.stored:
-                        allocate(size, WEIGHTS)
-            elif "parameters" not in plan.offload:
-                # FSDP's shard is the master copy itself, cast down as it is gathered.
-                cast_down = self._trained_bytes(stage) if plan.sharding == "fsdp" and plan.master_weights else 0
-                # To cut its shard, FSDP moves a unit to the card and flattens it there.
-                whole = [allocate(_weight_bytes(stage), GATHERED) for _ in range(2 * (plan.sharding == "fsdp"))]
-                allocate(self._share(_weight_bytes(stage) - cast_down), WEIGHTS)
-                self._free(whole)
+                    # A weight is quantized on the card, from its 16-bit original.
+                    original = [allocate(parameter.count * 2, TEMPORARIES)] if parameter.quantized_on_load else []
+                    whole[stage] += [allocate(size, WEIGHTS) for size in parameter.stored]
+                    self._free(original)
+        if plan.gathers_weights:
+            for stage in self._each_stage():
+                self._shard(stage)
+                self._free(whole[stage])
+
+    def _shard(self, stage: Stage) -> None:
+        plan, allocate = self._plan, self._timeline.allocate
+        # FSDP's shard is the master copy itself, cast down as it is gathered.
+        cast_down = self._trained_bytes(stage) if plan.sharding == "fsdp" and plan.master_weights else 0
+        if plan.sharding == "fsdp":
+            # FSDP moves a unit to the card, in the type of its master copy, and flattens it there.
+            pieces = [_weight_bytes(stage) + cast_down] * 2
+        else:
+            # zero.Init builds each weight whole, and then cuts it.
+            pieces = [max((sum(each.stored) for each in stage.parameters), default=0)]
+        whole = [allocate(size, GATHERED) for size in pieces]
+        if "parameters" not in plan.offload:
+            allocate(self._share(_weight_bytes(stage) - cast_down), WEIGHTS)
+        self._free(whole)
 
     def prepare_training(self) -> None:
         plan, allocate = self._plan, self._timeline.allocate
+        clones = plan.clones_shard and plan.sharding in ("zero1", "zero2")
+        clone = [allocate(self._optimized_count() * self._gradient_itemsize(), TEMPORARIES)] if clones else []
         for stage in self._each_stage():
-            if plan.master_weights and not self._offloads_optimizer():
+            if plan.master_weights and not plan.offloads_optimizer:
                 for shape, _ in self._optimized(stage):
                     allocate(prod(shape) * 4, OPTIMIZER)
+        self._free(clone)
+        for stage in self._each_stage():
             if plan.sharding == "ddp" and not plan.master_weights:
                 allocate(self._trained_bytes(stage), COMMUNICATION)
             if self._gradients_stay:
-                self._allocate_gradients(stage)
+                self._accumulated[stage] = self._allocate_gradients(stage)
         if plan.sharding == "zero3":
             # The other stages hold their bucket only during the backward pass.
             allocate(_REDUCE_BUCKET * self._gradient_itemsize(), COMMUNICATION)
 
+    def finish_training(self) -> None:
+        """Frees the sum of accumulated gradients. Only ZeRO-3 keeps its buffer for them between steps."""
+        self.training = False
+        if self._plan.sharding != "zero3":
+            self._free_each(self._accumulated)
+
     def create_optimizer_state(self) -> None:
-        if self._offloads_optimizer():
+        if self._plan.offloads_optimizer:
             return
         for stage in self._each_stage():
             for shape, itemsize in self._optimized(stage):
@@ -124,15 +164,14 @@ class ModelStates:
 
     def step(self) -> None:
         plan = self._plan
-        if plan.optimizer == "none" or self._offloads_optimizer():
+        if plan.optimizer == "none" or self._plan.offloads_optimizer:
             return
         outside_torch = plan.deepspeed or (plan.master_weights and plan.sharding != "fsdp")
         # Master weights are stepped with an fp32 copy of the gradients.
         copies = step_copies(plan.optimizer, fused=outside_torch) + (plan.master_weights and outside_torch)
         if plan.deepspeed:
             # It flattens its share of the gradients, and only then widens them. ZeRO-3 takes a group at a time.
-            count = sum(prod(shape) * stage.times for stage in self._stages for shape, _ in self._optimized(stage))
-            count = min(count, _SUB_GROUP) if plan.sharding == "zero3" else count
+            count = min(self._optimized_count(), _SUB_GROUP) if plan.sharding == "zero3" else self._optimized_count()
             itemsize = self._gradient_itemsize()
             self._timeline.scratch(count * itemsize, *[count * (4 if plan.master_weights else itemsize)] * copies)
             return
@@ -150,8 +189,10 @@ class ModelStates:
     def before(self, stage: Stage, backward: bool) -> None:
         plan, allocate = self._plan, self._timeline.allocate
         if plan.gathers_weights and stage.indices:
-            # This layer, and the next one, which is fetched meanwhile.
-            self._around_stage += [allocate(_weight_bytes(stage), GATHERED, _GATHER_STREAM) for _ in range(2)]
+            # This layer, and the next one, which is fetched meanwhile. Under a reentrant checkpoint, FSDP has no
+            # backward hook on the next one yet, and so does not fetch it.
+            layers = 1 if backward and plan.reentrant and plan.sharding == "fsdp" else 2
+            self._around_stage += [allocate(_weight_bytes(stage), GATHERED, _GATHER_STREAM) for _ in range(layers)]
         if plan.gathers_weights and stage is self._stages[0] and not backward:
             self._around_pass.append(allocate(self._gathered_throughout(), GATHERED, _GATHER_STREAM))
         reduces_in_buckets = plan.sharding in ("zero1", "zero2") or (plan.sharding == "ddp" and plan.master_weights)
@@ -163,9 +204,15 @@ class ModelStates:
         if backward and plan.shards_gradients:
             if plan.sharding == "fsdp" and (stage.indices or stage is self._stages[0]):
                 self._reduce_scatter(self._unreduced[bool(stage.indices)])
-            if not self._gradients_stay:
+            if plan.sharding == "fsdp":
                 self._gradients[stage] += self._allocate_gradients(stage)
+            elif stage is self._stages[-1] and not self._gradients_stay:
+                # ZeRO-2 allocates its whole shard when the first bucket is reduced, and frees it after the step.
+                for each in self._each_stage():
+                    self._gradients[each] += self._allocate_gradients(each)
         self._free(self._around_stage)
+        if backward and plan.reentrant and plan.sharding == "fsdp":
+            self._keep_layer_input(stage)
         if stage is self._stages[0] if backward else stage is self._stages[-1] and not self.training:
             self._free(self._around_pass)
 
@@ -176,6 +223,19 @@ class ModelStates:
             self._timeline.free(block)
         else:
             self._gradients[stage].append(block)
+
+    def _keep_layer_input(self, stage: Stage) -> None:
+        """To reshard frozen weights, FSDP hooks a layer's input until the backward pass ends. A reentrant checkpoint
+        makes that input a leaf, so the hook keeps it and its gradient alive.
+
+        https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/fsdp/_runtime_utils.py
+        (_register_post_backward_reshard_only_hook)
+        """
+        if stage is self._stages[0]:
+            self._free_each(self._layer_inputs)
+        elif stage.indices and stage.output and len(self._trained[stage]) < len(stage.parameters):
+            size = stage.output.nbytes
+            self._layer_inputs[stage] = [self._timeline.allocate(size, part) for part in (CHECKPOINTS, TEMPORARIES)]
 
     def _reduce_scatter(self, gradients: list[int]) -> None:
         """A unit's gradients are copied into one flat buffer, which is in flight while the next unit works."""
@@ -213,9 +273,8 @@ class ModelStates:
             return tensors
         return [((self._share(sum(each.count for each in trained)),), max(itemsize for _, itemsize in tensors))]
 
-    def _offloads_optimizer(self) -> bool:
-        # FSDP steps where its parameters are.
-        return "optimizer" in self._plan.offload or (self._plan.sharding == "fsdp" and bool(self._plan.offload))
+    def _optimized_count(self) -> int:
+        return sum(prod(shape) * stage.times for stage in self._stages for shape, _ in self._optimized(stage))
 
     def _gradient_itemsize(self) -> int:
         return max((each.itemsize for trained in self._trained.values() for each in trained), default=0)

@@ -11,6 +11,8 @@ from itertools import accumulate
 from operator import add
 from typing import NamedTuple
 
+from gpuprobe.footprint import Phase
+
 # The parts of a breakdown that every kind of model shares.
 WEIGHTS = "weights"
 GRADIENTS = "gradients"
@@ -34,6 +36,7 @@ class Span(NamedTuple):
 class Peak(NamedTuple):
     size: int
     parts: dict[str, int]
+    phase: Phase | None = None
 
 
 class Timeline:
@@ -41,11 +44,15 @@ class Timeline:
         # Block -> its bytes, its part of the breakdown, and the stream whose cache it comes from.
         self.blocks: list[tuple[int, str, int]] = []
         self.spans: list[Span] = []
+        # What the job is doing now, and what it was doing when each block was allocated.
+        self.phase: Phase | None = None
+        self._phases: list[Phase | None] = []
         self.repeat(1)
 
     def allocate(self, size: int, part: str, stream: int = 0) -> int:
         block = len(self.blocks)
         self.blocks.append((size, part, stream))
+        self._phases.append(self.phase)
         self._events.append(block)
         return block
 
@@ -84,7 +91,8 @@ class Timeline:
         for events, times in (*self.spans[:index], (last, rounds), (last[:position], 1)):
             for event in events:
                 parts[names[event]] += change[event] * times
-        return Peak(size, {part: size for part, size in parts.items() if size})
+        phase = self._phases[last[position - 1]] if size else None
+        return Peak(size, {part: size for part, size in parts.items() if size}, phase)
 
     def highest(self, charges: list[int], spares: list[int] | None = None) -> int:
         """The peak when each block takes its charge, and its spare too at the moment when it is allocated."""
@@ -119,7 +127,7 @@ class Timeline:
             return self
         share = max(most_events / repeated, fewest_rounds / deepest)
         short = Timeline()
-        short.blocks = self.blocks
+        short.blocks, short._phases = self.blocks, self._phases
         short.spans = [Span(events, max(1, round(times * share))) for events, times in self.spans]
         return short
 

@@ -6,11 +6,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from gpuprobe.estimator.core.peaks import LIKELY_ERROR
+from gpuprobe.estimator.core.host import host_bytes
+from gpuprobe.estimator.core.likely_error import DRIFT, allowance_error, likely_error
 from gpuprobe.estimator.core.plan import resolve
 from gpuprobe.estimator.core.states import outside_pool
 from gpuprobe.estimator.trace import cache, scaling
 from gpuprobe.estimator.trace.messages import Recipe, Trace
+from gpuprobe.estimator.trace.placing import stages_of
 from gpuprobe.estimator.trace.recipe import recipe_of
 from gpuprobe.estimator.trace.replay import fallback_of, peaks_of
 from gpuprobe.footprint import Footprint
@@ -20,8 +22,6 @@ from gpuprobe.versions import parse_version
 Progress = Callable[[str], None]
 
 _CALLABLE = re.compile(r"(.+\.py|[^\W\d]\w*(\.[^\W\d]\w*)*):[^\W\d]\w*(\.[^\W\d]\w*)*")
-# Sharded states are laid out by rule, not traced.
-_LIKELY_ERROR_SHARDED = 0.10
 
 
 def is_callable(model: str) -> bool:
@@ -67,13 +67,17 @@ def traced_footprint(
         found.pop("cuda", None)
     assumptions.append("traced with " + ", ".join(f"{name} {version}" for name, version in trace.versions.items()))
     asked, used = job.versions.get("transformers"), trace.versions.get("transformers")
-    if asked and used and (parse_version(asked) or ())[:2] != (parse_version(used) or ())[:2]:
+    differs = asked and used and (parse_version(asked) or ())[:2] != (parse_version(used) or ())[:2]
+    if differs:
         assumptions.append(f"transformers {asked} is taken to allocate as {used} does; set `python` to trace with it")
+    # A callable builds its weights in RAM. A checkpoint is taken to be mapped from its files.
+    on_host = host_bytes(plan, stages_of(trace), copies_on_load=not trace.is_pretrained)
     return Footprint(
         method="trace",
         framework="transformers" if trace.is_pretrained else "pytorch",
         versions=found | job.versions,
         batch_size=job.batch_size,
+        seq_len=job.seq_len,
         parameters=trace.parameters,
         trainable_parameters=trace.trainable_parameters if recipe.train else 0,
         tensor_peak_bytes=peaks.tensor,
@@ -82,9 +86,13 @@ def traced_footprint(
         outside_pool=outside_pool(placement),
         attention_fallback=fallback_of(trace, placement, peaks.need, expandable=expandable),
         largest_allocation_bytes=peaks.largest,
-        likely_error=peaks.likely_error(_LIKELY_ERROR_SHARDED if placement.shards_optimizer else LIKELY_ERROR),
+        likely_error=likely_error(plan, peaks),
+        allowance_error_bytes=allowance_error(peaks, outside_pool(placement), DRIFT if differs else 0),
+        peak_at=peaks.at,
+        host_bytes=on_host,
+        only_adds=frozenset(trace.left_out),
         assumptions=(*assumptions, *trace.assumptions),
-        unmodelled=(*plan.notes.unmodelled, *trace.unmodelled),
+        unmodelled=(*plan.notes.unmodelled, *trace.unmodelled, *trace.left_out),
         layers=trace.layers if layers else (),
     )
 

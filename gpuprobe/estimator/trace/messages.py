@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 
 from gpuprobe.estimator.core.convolution import Convolution
-from gpuprobe.footprint import Layer
+from gpuprobe.footprint import Layer, Phase
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
@@ -54,8 +54,9 @@ class Weight(NamedTuple):
 class Mark(NamedTuple):
     # How many events come before it.
     position: int
-    # A pass begins, reaches a unit, yields a gradient or ends; the optimizer steps; the gradients are cleared.
-    moment: Literal["forward", "backward", "unit", "gradient", "end", "step", "clear"]
+    # A pass begins, reaches or leaves a unit, yields a gradient or ends; the optimizer steps; the gradients are
+    # cleared; evaluation begins.
+    moment: Literal["forward", "backward", "unit", "leave", "gradient", "end", "step", "clear", "evaluation"]
     unit: int
     nbytes: int
 
@@ -71,12 +72,18 @@ class Trace(Struct, frozen=True, kw_only=True):
     # Empty unless the recipe marks states. Unit 0 is all that is in no repeated block.
     units: list[list[Weight]]
     marks: list[Mark]
+    # Block -> its stream, where that is not the default one.
+    streams: dict[int, int] = {}
+    # The first block of each phase.
+    phases: list[tuple[int, Phase]] = []
     layers: tuple[Layer, ...]
     parameters: int
     trainable_parameters: int
     versions: dict[str, str]
     assumptions: tuple[str, ...]
     unmodelled: tuple[str, ...]
+    # What is not modelled either, but can only add to the need.
+    left_out: tuple[str, ...] = ()
     is_pretrained: bool
 
 

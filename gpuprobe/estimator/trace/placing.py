@@ -17,20 +17,24 @@ def _parameter(weight: Weight, training: bool) -> Parameter:
     )
 
 
+def stages_of(trace: Trace) -> list[Stage]:
+    """The trace's units. An empty last stage stands for the end of a pass."""
+    training = any(mark.moment == "backward" for mark in trace.marks)
+    stages = [
+        Stage(str(unit), "", (unit,) if unit else (), parameters=[_parameter(each, training) for each in weights])
+        for unit, weights in enumerate(trace.units)
+    ]
+    return [*stages, Stage("end", "")]
+
+
 class Placer:
-    """Follows a trace's marks as a walk would call its hooks. An empty last stage stands for the end of a pass."""
+    """Follows a trace's marks as a walk would call its hooks."""
 
     def __init__(self, timeline: Timeline, trace: Trace, placement: Placement) -> None:
-        training = any(mark.moment == "backward" for mark in trace.marks)
-        self._timeline = timeline
-        self._stages = [
-            Stage(str(unit), "", (unit,) if unit else (), parameters=[_parameter(each, training) for each in weights])
-            for unit, weights in enumerate(trace.units)
-        ]
-        self._stages.append(Stage("end", ""))
+        self._timeline, self._stages = timeline, stages_of(trace)
         self._states = ModelStates(timeline, self._stages, placement)
         self._states.load()
-        if training:
+        if any(mark.moment == "backward" for mark in trace.marks):
             self._states.training = True
             self._states.prepare_training()
         self._stepped = self._backward = False
@@ -45,18 +49,23 @@ class Placer:
             self._enter(next(iter(self._waiting)))
         elif mark.moment == "unit" and stages[mark.unit] in self._waiting:
             self._enter(stages[mark.unit])
+        elif mark.moment == "leave" and self._current is stages[mark.unit]:
+            self._enter(None)
         elif mark.moment == "gradient":
             states.gradient_ready(stages[mark.unit], self._timeline.allocate(mark.nbytes, GRADIENTS))
         elif mark.moment == "end":
             for stage in [*self._waiting, None]:
                 self._enter(stage)
         elif mark.moment == "step":
+            self._timeline.phase = "optimizer"
             if not self._stepped:
                 states.create_optimizer_state()
             self._stepped = True
             states.step()
         elif mark.moment == "clear":
             states.clear_gradients()
+        elif mark.moment == "evaluation":
+            states.finish_training()
 
     def _enter(self, stage: Stage | None) -> None:
         if self._current:

@@ -21,6 +21,7 @@ def recipe_of(plan: Plan, config: dict[str, Any] | None) -> Recipe:
     autocast, lora = plan.scheme == "amp", None
     if job.lora:
         lora = {"rank": job.lora.rank, "targets": plan.lora_targets, "dropout": job.lora.dropout or 0}
+        lora["in_fp32"] = plan.fp32_adapters
     return Recipe(
         model=None if config else job.model,
         config=config,

@@ -53,6 +53,9 @@ def usual_loss(output: Any, batch: Any, *, cheapest: bool) -> tuple[Any, str]:
     results = [tensor for tensor in leaves(output) if tensor.requires_grad]
     if not results:
         raise BadSetting("step", "is needed: the model returned no tensor that has a gradient, to take a loss from")
+    if scalars := [result for result in results if not result.dim()]:
+        # What comes beside a loss, such as logits, is for the caller's metrics.
+        return sum(scalars[1:], scalars[0]), "the model's own"
     if hasattr(output, "to_tuple"):
         # After its first field, an output of transformers holds hidden states and caches.
         results = results[:1]
@@ -62,8 +65,6 @@ def usual_loss(output: Any, batch: Any, *, cheapest: bool) -> tuple[Any, str]:
 
 
 def _loss_of(result: Any, tokens: bool, cheapest: bool) -> tuple[Any, str]:
-    if not result.dim():
-        return result, "the model's own"
     if cheapest:
         return result.sum(), "the sum of the output"
     if result.shape[-1] > 1 and (result.dim() == 2 or (tokens and result.dim() == 3)):

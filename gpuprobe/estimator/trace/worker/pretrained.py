@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from .faults import BadSetting, Untraceable
+from .hollow import leaves
 
 # For a config that names no architecture, the first head that its family has.
 _HEADS = ("CausalLM", "Seq2SeqLM", "MaskedLM", "ImageClassification", "")
@@ -16,7 +18,7 @@ _HEADS = ("CausalLM", "Seq2SeqLM", "MaskedLM", "ImageClassification", "")
 _ENCODER_HEADS = ("Seq2SeqLM", "MaskedLM", "ImageClassification", "CausalLM", "")
 _LABEL_EACH_SAMPLE = ("SequenceClassification", "ImageClassification")
 _LABEL_EACH_TOKEN = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneration", "TokenClassification")
-# Generated tokens are fed in this many runs at most. One at a time would take as long as the job.
+# A cache that cannot be grown directly is fed tokens in this many runs. One at a time would take as long as the job.
 _GENERATION_RUNS = 8
 
 
@@ -71,13 +73,29 @@ def from_config(fields: dict[str, Any], dtype: Any, attention: str | None) -> An
     for name in ("decoder_start_token_id", "pad_token_id") if getattr(config, "is_encoder_decoder", False) else ():
         if getattr(config, name, None) is None:
             setattr(config, name, 0)
-    # Flash attention allocates as sdpa's flash kernel does, and its package cannot load without a GPU.
-    options = {"attn_implementation": "eager" if attention == "eager" else "sdpa"} if attention else {}
+    kind = model_class(fields)
+    options = {"attn_implementation": implementation(kind, attention)} if attention else {}
     torch.set_default_dtype(dtype)
     try:
-        return model_class(fields)._from_config(config, **options)
+        return kind._from_config(config, **options)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def implementation(kind: Any, attention: str) -> str:
+    """The `attn_implementation` that allocates as `attention` does. flash-attn itself cannot load without a GPU."""
+    interface = getattr(sys.modules["transformers"], "AttentionInterface", None)
+    if attention == "flash" and interface and getattr(kind, "_supports_attention_backend", False):
+        interface.register("fused_kernel", _flash_attention)
+        return "fused_kernel"
+    return "sdpa" if attention != "eager" and getattr(kind, "_supports_sdpa", True) else "eager"
+
+
+def _flash_attention(module: Any, query: Any, key: Any, value: Any, mask: Any, dropout: float = 0.0, **_: Any) -> Any:
+    """flash-attn takes a sliding window and shared keys as they are, with no mask and no repeats."""
+    shared = {"enable_gqa": True} if query.shape[1] != key.shape[1] else {}
+    output = torch.nn.functional.scaled_dot_product_attention(query, key, value, dropout_p=dropout, **shared)
+    return output.transpose(1, 2).contiguous(), None
 
 
 def example(model: Any, recipe: dict[str, Any], batch_size: int) -> dict[str, Any]:
@@ -115,23 +133,62 @@ def _picture(config: Any, name: str) -> tuple[int, ...]:
     return getattr(config, "num_channels", 3), *(size if isinstance(size, (list, tuple)) else (size, size))
 
 
-def generate(model: Any, batch: dict[str, Any], new_tokens: int) -> None:
-    """Reads the prompt, then grows the cache to its full length."""
-    if not (is_pretrained(model) and model.can_generate() and isinstance(batch, dict)):
+def generate(model: Any, batch: Any, new_tokens: int, ledger: Any) -> None:
+    """Runs the prompt, grows the cache to its full length, and runs the last token."""
+    if not (is_pretrained(model) and model.can_generate() and isinstance(batch, Mapping)):
         raise BadSetting("new_tokens", "needs a transformers model that can generate")
     options: dict[str, Any] = {"use_cache": True}
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         options["logits_to_keep"] = 1
     output = model(**batch, **options)
+    count_cache(output, ledger)
+    _sample(output)
     name = "decoder_input_ids" if "decoder_input_ids" in batch else "input_ids"
     if name == "decoder_input_ids":
         options["encoder_outputs"] = (output.encoder_last_hidden_state,)
     # A recurrent model keeps a state of fixed size in the cache's place.
     cache = getattr(output, "past_key_values", None)
-    run = -(-new_tokens // _GENERATION_RUNS)
-    left = new_tokens - 1
-    while cache is not None and left > 0:
-        del output
-        count = min(run, left - 1) or 1
-        output = model(**{name: token_ids(len(batch[name]), count)}, past_key_values=cache, **options)
-        cache, left = output.past_key_values, left - count
+    del output
+    if cache is None or new_tokens < 2:
+        return
+
+    def feed(count: int) -> Any:
+        return model(**{name: token_ids(len(batch[name]), count)}, past_key_values=cache, **options)
+
+    ledger.part = "KV cache"
+    left = 0 if _grow(getattr(cache, "self_attention_cache", cache), new_tokens - 2) else new_tokens - 2
+    ledger.part = "activations"
+    for count in [left // _GENERATION_RUNS] * _GENERATION_RUNS + [left % _GENERATION_RUNS]:
+        cache = feed(count).past_key_values if count else cache
+    _sample(feed(1))
+
+
+def count_cache(output: Any, ledger: Any) -> None:
+    """Enters the keys and values that a forward pass returned under their own part of the breakdown."""
+    cache = getattr(output, "past_key_values", None)
+    for part in (cache, *(getattr(cache, f"{kind}_attention_cache", None) for kind in ("self", "cross"))):
+        for tensor in leaves([vars(layer) for layer in getattr(part, "layers", ())]):
+            ledger.count_as(tensor, "KV cache of the prompt")
+
+
+def _grow(cache: Any, tokens: int) -> bool:
+    """Lengthens each layer's keys and values without running the model. Returns False for any other kind of cache."""
+    layers = getattr(cache, "layers", None)
+    if not layers or any(type(layer).__name__ not in ("DynamicLayer", "DynamicSlidingWindowLayer") for layer in layers):
+        return False
+    for layer in layers if tokens else ():
+        if not torch.is_tensor(layer.keys) or layer.keys.dim() != 4:
+            continue
+        length = min(layer.keys.shape[2] + tokens, getattr(layer, "sliding_window", sys.maxsize) - 1)
+        for name in ("keys", "values"):
+            old = getattr(layer, name)
+            setattr(layer, name, old.new_empty(*old.shape[:2], length, old.shape[3]))
+        if hasattr(layer, "cumulative_length"):
+            layer.cumulative_length += tokens
+    return True
+
+
+def _sample(output: Any) -> None:
+    """`generate` holds the last logits in float32, a processed copy, and their probabilities."""
+    logits = output.logits[:, -1].to(torch.float32, copy=True)
+    logits.clone().softmax(-1)

@@ -92,8 +92,10 @@ class MarkedStates:
             self.mark("unit", unit)
 
     def _left(self, unit: int, module: Any, args: Any, output: Any) -> None:
-        result = next((tensor for tensor in leaves(output) if tensor.requires_grad), None)
-        if result is not None and not self._in_backward:
+        if self._in_backward:
+            return
+        self.mark("leave", unit)
+        if (result := next((tensor for tensor in leaves(output) if tensor.requires_grad), None)) is not None:
             result.register_hook(lambda _: self.mark("unit", unit))
 
     def _hand_over(self, unit: int, weight: Any) -> None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import inspect
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from . import adapt, batches, pretrained
+from . import adapt, batches, lora, pretrained
 from .faults import BadSetting
 from .hollow import leaves
 from .layers import listing_layers
@@ -45,7 +45,7 @@ def trace(device: Any, code: dict[str, Any], recipe: dict[str, Any], batch_size:
         run.train(batch, evaluation, states.mark, enter)
     else:
         enter("the forward pass")
-        run.infer(batch, states.mark)
+        run.infer(batch, states.mark, "generation" if recipe["new_tokens"] else "forward")
     ledger.recording = False
     if recipe["attention"] and not (device.attends or pretrained.is_pretrained(run.model)):
         device.assumptions[f"attention {recipe['attention']} is not used: the model never calls sdpa"] = None
@@ -60,12 +60,14 @@ def trace(device: Any, code: dict[str, Any], recipe: dict[str, Any], batch_size:
         "convolutions": ledger.convolutions,
         "units": states.units,
         "marks": ledger.marks,
+        "phases": run.phases,
         "layers": run.layers,
         "parameters": run.parameters,
         "trainable_parameters": sum(each.numel() for each in run.model.parameters() if each.requires_grad),
         "versions": {name: str(version) for name, version in versions.items() if version},
         "assumptions": list(device.assumptions),
         "unmodelled": run.unmodelled,
+        "left_out": run.left_out,
         "is_pretrained": pretrained.is_pretrained(run.model),
     }
 
@@ -88,11 +90,13 @@ class _Loop:
         self.layers: list[dict[str, Any]] = []
         self.parameters = 0
         self.unmodelled: list[str] = []
+        self.left_out: list[str] = []
+        self.phases = [(0, "load")]
         if recipe["config"]:
             self.model = pretrained.from_config(recipe["config"], self._dtype or torch.float32, recipe["attention"])
             names = [str(name) for name in recipe["config"].get("architectures") or ()]
             if names and (built := type(self.model).__name__).lower() not in map(str.lower, names):
-                self.unmodelled.append(f"the class {names[0][:80]!r}, in whose place {built} was traced")
+                self.left_out.append(f"the class {names[0][:80]!r}, in whose place {built} was traced")
             return
         self.model = _called("model_args", code["model"], **recipe["model_args"])
         if not isinstance(self.model, torch.nn.Module):
@@ -125,18 +129,29 @@ class _Loop:
             model.to_empty(device="cpu")
         self.parameters = sum(weight.numel() for weight in model.parameters())
         if recipe["lora"]:
-            adapt.add_adapters(model, **recipe["lora"])
+            lora.add_adapters(model, **recipe["lora"])
         if recipe["train"] and not any(weight.requires_grad for weight in model.parameters()):
             raise BadSetting("task", "the model has no trainable parameter; did you mean `task: infer`?")
         if recipe["checkpointing"] and (how := adapt.checkpoint_activations(model)):
             self._device.assumptions[how] = None
+            for block in adapt.blocks(model):
+                block.register_forward_hook(self._count_checkpoint)
         elif recipe["checkpointing"]:
             self.unmodelled.append("gradient_checkpointing: the model has no repeated blocks to recompute")
         if recipe["train"] and pretrained.is_pretrained(model):
-            model.config.use_cache = False
+            for module in model.modules():
+                if hasattr(getattr(module, "config", None), "use_cache"):
+                    module.config.use_cache = False
         # A model in training mode may have parts that its builder froze in evaluation mode.
         if not (recipe["train"] and model.training):
             model.train(recipe["train"])
+
+    def _count_checkpoint(self, module: Any, args: Any, output: Any) -> None:
+        if torch.is_grad_enabled() and not self._device.in_backward:
+            self._device.ledger.count_as(next(leaves(output), None), "checkpoints")
+
+    def _begin(self, phase: str) -> None:
+        self.phases.append((len(self._device.ledger.sizes), phase))
 
     def _autocast(self) -> Any:
         name = self._recipe["autocast_type"]
@@ -157,7 +172,7 @@ class _Loop:
             self._device.assumptions[f"the loss is {name}"] = None
             return loss
         # Several losses, as a detector returns, are summed.
-        terms = leaves(output["loss"] if isinstance(output, dict) and "loss" in output else output)
+        terms = leaves(output["loss"] if isinstance(output, Mapping) and "loss" in output else output)
         losses = [term for term in terms if term.numel() == 1 and term.requires_grad]
         if not losses:
             raise BadSetting("step", "it must return the loss: a tensor of one number, which has a gradient")
@@ -180,6 +195,7 @@ class _Loop:
         for step in range(1, _STEPS + 1):
             for earlier_passes in range(2 if self._recipe["accumulates"] else 1):
                 enter(f"the forward pass of step {step}")
+                self._begin("forward")
                 # These names hold the last pass's tensors until they are rebound.
                 batch = self._on_device(example)
                 mark("forward")
@@ -191,17 +207,22 @@ class _Loop:
                     mark("clear")
                 enter(f"the backward pass of step {step}")
                 self._device.ledger.part = "temporaries"
+                self._begin("backward")
                 mark("backward")
                 self._backward(loss)
                 mark("end")
             enter(f"the optimizer's step {step}")
+            self._begin("optimizer")
             mark("step")
             if by_trainer:
                 mark("clear")
         if evaluation is not None:
             enter("the evaluation pass")
+            if by_trainer:
+                del batch, output, loss
+            mark("evaluation")
             self.model.eval()
-            self.infer(evaluation, mark)
+            self.infer(evaluation, mark, "evaluation")
 
     def _backward(self, loss: Any) -> None:
         # Tensor.backward would switch the CUDA shim off, and checkpointed code runs again in here.
@@ -211,21 +232,22 @@ class _Loop:
         )
         self._device.in_backward = False
 
-    def infer(self, example: Any, mark: Report) -> None:
+    def infer(self, example: Any, mark: Report, phase: str) -> None:
+        self._begin(phase)
         with torch.no_grad(), nullcontext() if self.layers else listing_layers(self.model, self.layers):
             batch = self._on_device(example)
             mark("forward")
-            if self._recipe["new_tokens"]:
+            if phase == "generation":
                 with self._autocast():
-                    pretrained.generate(self.model, batch, self._recipe["new_tokens"])
+                    pretrained.generate(self.model, batch, self._recipe["new_tokens"], self._device.ledger)
             else:
-                self._forward(batch)
+                pretrained.count_cache(self._forward(batch), self._device.ledger)
             mark("end")
 
 
 def _check_arguments(model: Any, batch: Any) -> None:
     args, kwargs = (
-        ((), batch) if isinstance(batch, dict) else (batch if isinstance(batch, (tuple, list)) else [batch], {})
+        ((), batch) if isinstance(batch, Mapping) else (batch if isinstance(batch, (tuple, list)) else [batch], {})
     )
     try:
         inspect.signature(model.forward).bind(*args, **kwargs)
