@@ -40,6 +40,8 @@ def _command_sizer(job: Job) -> _CommandSizer | None:
         return None
     if import_module("gpuprobe.estimator.serving.claims").claims(job):
         return import_module("gpuprobe.estimator.serving.footprint")
+    if import_module("gpuprobe.estimator.trace.recipes.claims").claims(job):
+        return import_module("gpuprobe.estimator.trace.recipes.footprint")
     return import_module("gpuprobe.estimator.trace.command.footprint") if job.is_command else None
 
 
@@ -110,6 +112,10 @@ def adjustable(job: Job, footprint: Footprint) -> frozenset[str]:
         from gpuprobe.estimator.config.footprint import adjustable_keys
 
         return adjustable_keys(job)
+    if footprint.method == "command":  # The dry run of a training config.
+        from gpuprobe.estimator.trace.recipes.claims import CONFIG_KEYS
+
+        return CONFIG_KEYS
     if footprint.method == "trace":
         from gpuprobe.estimator.trace import footprint as traced
 
