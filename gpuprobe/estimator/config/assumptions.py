@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpuprobe.estimator.config.architecture import Architecture
-from gpuprobe.estimator.config.linear import NF4
-from gpuprobe.estimator.config.settings import Settings
+from gpuprobe.estimator.config.settings import NF4, Settings
 from gpuprobe.estimator.core.plan import Plan
 
 

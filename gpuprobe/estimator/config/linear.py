@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from gpuprobe.estimator.config.builder import Builder, Sizes
+from gpuprobe.estimator.config.settings import BITSANDBYTES, NF4
 from gpuprobe.estimator.core.autograd import Parameter, Value
 from gpuprobe.estimator.core.timeline import ACTIVATIONS
 from gpuprobe.job.spec import Quantization
 
-NF4 = ("nf4", "nf4-dq")
-BITSANDBYTES = ("int8", *NF4)
-
 # Weights that share a scale. bitsandbytes' double quantization packs the scales in turn, 256 to a block.
+# https://github.com/bitsandbytes-foundation/bitsandbytes/blob/0.50.2/bitsandbytes/functional.py
 _NF4_BLOCK, _NF4_SCALE_BLOCK = 64, 256
 _INT4_GROUP = 128
 _FP8_BLOCK = 128 * 128

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from gpuprobe.estimator.config.architecture import Experts
 from gpuprobe.estimator.config.builder import WEIGHT_COPIES, Builder
-from gpuprobe.estimator.config.linear import BITSANDBYTES, adapted, is_target, linear, product, stored_sizes
+from gpuprobe.estimator.config.linear import adapted, is_target, linear, product, stored_sizes
 from gpuprobe.estimator.config.pointwise import activation
+from gpuprobe.estimator.config.settings import BITSANDBYTES
 from gpuprobe.estimator.core.autograd import Parameter, Value
 
 

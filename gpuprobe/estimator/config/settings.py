@@ -14,6 +14,8 @@ from gpuprobe.estimator.core.plan import Plan
 from gpuprobe.estimator.core.states import Placement
 from gpuprobe.job.spec import Attention, Loss, Quantization
 
+NF4 = ("nf4", "nf4-dq")
+BITSANDBYTES = ("int8", *NF4)
 _QUANTIZATION_METHODS: dict[str, Quantization] = {"gptq": "gptq-int4", "awq": "awq-int4", "fp8": "fp8"}
 
 
@@ -87,7 +89,7 @@ def _quantization(plan: Plan, a: Architecture, config: Config, profile: Profile)
         return None
     if quantization and plan.training and not job.lora:
         raise job.error("model", f"its {quantization} weights cannot be trained; add `lora`, or `task: infer`")
-    if quantization in ("int8", "nf4", "nf4-dq") and a.experts and profile.stacks_experts:
+    if quantization in BITSANDBYTES and a.experts and profile.stacks_experts:
         plan.notes.assumptions.append(
             "the experts stay unquantized: from transformers 5, bitsandbytes passes over them"
         )

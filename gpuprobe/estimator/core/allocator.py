@@ -1,4 +1,7 @@
-"""A model of PyTorch's CUDA caching allocator. The constants are those of c10/cuda/CUDACachingAllocator.cpp."""
+"""A model of PyTorch's CUDA caching allocator.
+
+The constants are those of https://github.com/pytorch/pytorch/blob/v2.13.0/c10/core/AllocatorConfig.h.
+"""
 
 from __future__ import annotations
 

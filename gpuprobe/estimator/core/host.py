@@ -59,5 +59,8 @@ def _offloaded(stage: Stage, placement: Placement) -> int:
 
 
 def _pinned(size: int) -> int:
-    """FSDP pins its shards, and PyTorch's host allocator rounds a pinned block up to a power of two."""
+    """FSDP pins its shards, and PyTorch's host allocator rounds a pinned block up to a power of two.
+
+    https://github.com/pytorch/pytorch/blob/v2.13.0/aten/src/ATen/core/CachingHostAllocator.h
+    """
     return 1 << (size - 1).bit_length() if size else 0

@@ -30,6 +30,7 @@ OPTIMIZERS: dict[Optimizer, Rules] = {
     "rmsprop": Rules(1, 1, ("RMSprop", {})),
 }
 # bitsandbytes keeps one fp32 scale for each block of 8-bit state, and plain fp32 state for small tensors.
+# https://github.com/bitsandbytes-foundation/bitsandbytes/blob/0.50.2/bitsandbytes/optim/optimizer.py
 _STATE_BLOCK = 256
 _LEAST_QUANTIZED = 4096
 # Its paged state is unified memory, which moves to the host when the card is full.

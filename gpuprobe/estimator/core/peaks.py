@@ -27,7 +27,7 @@ FRAGMENTATION = "fragmentation"
 # PyTorch's default before Hopper, :4096:2:16:8, for each thread that calls cuBLAS. The backward pass has its own.
 CUBLAS_WORKSPACE = (2 * 4096 + 8 * 16) * KIB
 
-# Of an estimate whose settings have measurements behind them.
+# An allowance, for an estimate whose settings have measurements behind them.
 LIKELY_ERROR = 0.05
 
 # These are cut from the segments that an MLP has just freed, and outlast them. What does not make up a whole block is
