@@ -21,8 +21,10 @@ from typing import NamedTuple
 from benchmarks import fleet
 from benchmarks.exporters import AS_PROMETHEUS, NVITOP_VERSION, PLAIN, Exporter, gpuprobe_exporter, nvitop_exporter
 from benchmarks.processes import Holders, compile_gpuprobe, cpu_seconds, pss_bytes
+from gpuprobe.admit.planning import COMMON_CARDS
 from gpuprobe.units import GIB, MIB
 from tests.rigs.nvml import NvmlRig, card
+from tests.serving.llama_cpp import models as gguf_models
 from tests.support import ROOT
 
 _BARE_PYTHON = [sys.executable, "-c", "import pynvml; pynvml.nvmlInit()"]
@@ -128,12 +130,55 @@ def preflight() -> Iterator[Row]:
         if '"summary"' not in advised.stdout:
             raise RuntimeError(f"the job should be rejected with advice: {advised.stdout}{advised.stderr}")
         hopeless = [*_PREFLIGHT, str(ROOT / "examples" / "llama-full.yaml"), "--gpu", "RTX 4090"]
-        commands = ((_BARE_PYTHON, 0), ([*_PREFLIGHT, str(rig.folder / "job.yaml")], 0), (too_large, 1), (hopeless, 1))
+        vllm = [
+            *_PREFLIGHT,
+            "--",
+            "vllm",
+            "serve",
+            str(ROOT / "examples" / "llama-8b"),
+            "--gpu-memory-utilization=0.22",
+        ]
+        llama = [*_PREFLIGHT, "--", "llama-server", "-m", _large_gguf(rig.folder), "-c", "4096", "-ngl", "99"]
+        declared_job = [*_PREFLIGHT, str(rig.folder / "job.yaml")]
+        commands = ((_BARE_PYTHON, 0), (declared_job, 0), (too_large, 1), (hopeless, 1), (vllm, 1), (llama, 0))
         rounds = [[_run_ms(*command, environ) for command in commands] for _ in range(_PREFLIGHT_RUNS)]
-    bare, declared, estimated, combined = map(median, zip(*rounds, strict=True))
+    bare, declared, estimated, combined, serving, gguf = map(median, zip(*rounds, strict=True))
     yield Row("`preflight` with `memory:`", declared, bare, "ms", "bare Python", 3.5)
     yield Row("`preflight` of an 8B config, with advice", estimated, bare, "ms", "bare Python", 6)
     yield Row("the same on a what-if card where no single change helps", combined, bare, "ms", "bare Python", 6)
+    yield Row("`preflight -- vllm serve`, with advice", serving, bare, "ms", "bare Python", 5)
+    yield Row("`preflight -- llama-server`, 250,000 tokens", gguf, bare, "ms", "bare Python", 5)
+
+
+def _large_gguf(folder: Path) -> str:
+    """A file with no weights, whose header is as long as a current model's."""
+    letters = random.Random(0)
+    words = ["".join(letters.choices("abcdefg", k=letters.randint(1, 12))) for _ in range(250_000)]
+    fields, tensors = gguf_models.describe("qwen3moe", block_count=94, context_length=262144)
+    merges = [f"{letters.choice(words)} {letters.choice(words)}" for _ in range(450_000)]
+    fields |= {
+        "tokenizer.ggml.tokens": words,
+        "tokenizer.ggml.token_type": [1] * len(words),
+        "tokenizer.ggml.merges": merges,
+    }
+    gguf_models.write(folder / "large.gguf", fields, tensors, "qwen3moe")
+    return str(folder / "large.gguf")
+
+
+def plan() -> Iterator[Row]:
+    command = [
+        _PREFLIGHT[0],
+        "plan",
+        str(ROOT / "examples" / "llama-full.yaml"),
+        "--set",
+        "gradient_checkpointing=true",
+    ]
+    command += [word for name in COMMON_CARDS for word in ("--gpu", name)]
+    large = ["hidden_size=8192", "intermediate_size=28672", "num_hidden_layers=80", "num_attention_heads=64"]
+    for name, changes in (("8B", []), ("70B", large)):
+        words = [*command, *(word for change in changes for word in ("--set", f"model_args.{change}"))]
+        seconds = median(_run_ms(words, 0, dict(os.environ)) for _ in range(5)) / 1000
+        yield Row(f"`plan` of a full {name} fine-tune on {len(COMMON_CARDS)} cards", seconds, None, "s", most=2)
 
 
 def _run_ms(command: list[str], status: int, environ: dict[str, str]) -> float:
@@ -166,7 +211,7 @@ def fleet_preflight() -> Iterator[Row]:
         yield Row(figure, cost.cpu_seconds, None, "s", most=fleet.TARGET_CPU_SECONDS)
 
 
-PARTS = {"serve": serve, "preflight": preflight, "scale": scale, "fleet": fleet_preflight}
+PARTS = {"serve": serve, "preflight": preflight, "plan": plan, "scale": scale, "fleet": fleet_preflight}
 
 
 def main(names: Sequence[str]) -> None:

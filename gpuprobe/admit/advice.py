@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,11 +17,12 @@ from gpuprobe.admit.checks import headroom_on
 from gpuprobe.admit.kernels import Built, Launch
 from gpuprobe.admit.need import HISTORY, UNUSED_POOL, inside_pool
 from gpuprobe.admit.placement import Question
-from gpuprobe.admit.remedies import RECOMPUTE, Change, remedies
+from gpuprobe.admit.remedies import RECOMPUTE, Change, Settings, remedies
 from gpuprobe.admit.scale_out import GPUS_PER_HOST, fewest_gpus
 from gpuprobe.admit.search import Outcome, Search, SettingsAt, Variants
 from gpuprobe.admit.sizing import Progress, footprint_of
 from gpuprobe.estimator import dispatch
+from gpuprobe.estimator.core.timeline import GRADIENTS, OPTIMIZER, WEIGHTS
 from gpuprobe.footprint import Layer
 from gpuprobe.job.schema import KEYS
 from gpuprobe.job.spec import Job
@@ -29,10 +31,13 @@ from gpuprobe.units import format_size
 from gpuprobe.verdict import ABOUT_SIZE, Reason, Suggestion, Verdict
 
 _NO_CHANGE = Change({}, "")
+_FIXED_PARTS = (WEIGHTS, GRADIENTS, OPTIMIZER, "context")
 # A layer is named as the trouble when it holds at least this share of the parameters.
 _DOMINANT_SHARE = 0.25
 # A shorter sequence than this is no use to anyone, so it is not offered.
 _SHORTEST_SEQUENCE = 128
+# Once a dry run has found a value that fits, further ones look for a larger value for at most this long.
+_REFINING_SECONDS = 30
 
 
 def advise(
@@ -49,7 +54,7 @@ def advise(
     host = next(host for host in judged if host.host == fullest.host)
     device = next(device for device in host.devices if device.uuid == fullest.uuid)
     missed = verdict.estimate.breakdown.get(HISTORY, 0) if verdict.estimate else 0
-    variants = Variants(question.job, question.footprint, progress)
+    variants = Variants(question.job, question.footprint, device, progress)
     search = Search(variants, question, device, lambda _: judged, missed_bytes=missed)
 
     base = (
@@ -130,6 +135,8 @@ class _Adviser:
         # Each try of a command is another dry run, so it gets only the changes that most often help.
         self._slow = search.variants.slow
         self._engine = self._footprint.method == "serving"
+        self._deadline = time.monotonic() + _REFINING_SECONDS if self._slow else math.inf
+        self._batches: dict[str, Change | None] = {}
 
     def changes(self) -> list[Change]:
         batch = self._largest_batch(self._base)
@@ -229,41 +236,67 @@ class _Adviser:
         if "seq_len" not in self._keys or length <= _SHORTEST_SEQUENCE:
             return None
 
-        def at(tokens: int) -> Change:
-            what = "a context" if self._engine else "sequences"
-            return self._base | Change({"seq_len": tokens}, f"{what} of {tokens:,} tokens, the longest that fits")
+        def settings_at(tokens: int) -> Settings:
+            return self._base.settings | {"seq_len": tokens}
 
-        if not self._search.fits(at(_SHORTEST_SEQUENCE).settings):
+        if (tokens := self._largest(settings_at, length, lambda: _SHORTEST_SEQUENCE)) is None:
             return None
-        return at(self._search.largest(lambda tokens: at(tokens).settings, _SHORTEST_SEQUENCE, length))
+        exact = ", the longest that fits" if self._is_largest(settings_at, tokens, length) else ""
+        what = "a context" if self._engine else "sequences"
+        return self._base | Change({"seq_len": tokens}, f"{what} of {tokens:,} tokens{exact}")
 
     def _largest_batch(self, others: Change) -> Change | None:
-        if "batch_size" not in self._keys:
+        if "batch_size" in self._keys and others.summary not in self._batches:
+            # Accumulation keeps the gradients through the forward pass, so a job may fit only without it.
+            found = (self._largest_batch_with(others, accumulate) for accumulate in (True, False))
+            self._batches[others.summary] = next(filter(None, found), None)
+        return self._batches.get(others.summary)
+
+    def _largest_batch_with(self, others: Change, accumulate: bool) -> Change | None:
+        settings_at = self._settings_at(others, accumulate)
+        if (size := self._largest(settings_at, self._batch, partial(self._search.smallest, settings_at))) is None:
             return None
-        # Accumulation keeps the gradients through the forward pass, so a job may fit only without it.
-        for accumulate in (True, False):
-            settings_at = self._settings_at(others, accumulate)
-            least = self._search.smallest(settings_at)
-            if least < self._batch and self._search.fits(settings_at(least)):
-                return self._at_batch(others, accumulate, self._search.largest(settings_at, least, self._batch))
-        return None
+        settings = self._at_batch(size, accumulate)
+        summary = f"{size} requests at once" if self._engine else f"batch size {size}"
+        if self._is_largest(settings_at, size, self._batch):
+            summary += ", the largest that fits"
+        if passes := settings.get("gradient_accumulation"):
+            samples = self._batch * (self._job.gradient_accumulation or 1)
+            summary += f", accumulated to {passes * size}" + (f" in place of {samples}" if samples % size else "")
+        return Change(settings, summary) | others
+
+    def _largest(self, settings_at: SettingsAt, too_large: int, least: Callable[[], int]) -> int | None:
+        if self._slow and (guess := self._first_guess(too_large)) > 2:
+            if self._search.fits(settings_at(guess)):
+                return self._search.largest(settings_at, guess, too_large, self._deadline)
+            too_large = guess
+        if (low := least()) >= too_large or not self._search.fits(settings_at(low)):
+            return None
+        return self._search.largest(settings_at, low, too_large, self._deadline)
+
+    def _first_guess(self, too_large: int) -> int:
+        """The value that would fit if all but the model's states shrank in proportion. It saves a dry run."""
+        estimate, margin = self._verdict.estimate, self._verdict.margin_bytes
+        if estimate is None or margin is None or margin >= 0:
+            return 0
+        shrinking = sum(size for part, size in estimate.breakdown.items() if part not in _FIXED_PARTS)
+        return too_large * (shrinking + margin) // max(1, shrinking)
+
+    def _is_largest(self, settings_at: SettingsAt, value: int, too_large: int) -> bool:
+        return value + 1 == too_large or self._search.ruled_out(settings_at(value + 1))
 
     def _settings_at(self, others: Change, accumulate: bool) -> SettingsAt:
-        at_batch = partial(self._at_batch, others, accumulate)
-        return lambda size: at_batch(size).settings
+        return lambda size: self._at_batch(size, accumulate) | others.settings
 
-    def _at_batch(self, others: Change, accumulate: bool, size: int) -> Change:
+    def _at_batch(self, size: int, accumulate: bool) -> Settings:
         if size == self._batch:
-            return others
-        what = f"{size} requests at once, the most" if self._engine else f"batch size {size}, the largest"
-        settings, summary = {"batch_size": size}, f"{what} that fits"
+            return {}
+        settings = {"batch_size": size}
         if (self._job.eval_batch_size or 0) > size:
             settings["eval_batch_size"] = size
         if accumulate and self._job.trains and "gradient_accumulation" in self._keys:
-            samples = self._batch * (self._job.gradient_accumulation or 1)
-            settings["gradient_accumulation"] = passes = math.ceil(samples / size)
-            summary += f", accumulated to {passes * size}" + (f" in place of {samples}" if samples % size else "")
-        return Change(settings, summary) | others
+            settings["gradient_accumulation"] = math.ceil(self._batch * (self._job.gradient_accumulation or 1) / size)
+        return settings
 
     def _together(self, steps: Sequence[Change]) -> Change | None:
         """The earliest remedies that fit in combination, without those that the rest can do without."""

@@ -138,4 +138,9 @@ CARDS = (
     Card("R9700", "gfx1201", 31.86, ("AI PRO R9700",)),
     # With ECC on, as it is sold.
     Card("W7900", "gfx1100", 44.98, ("PRO W7900", "PRO W7900 Dual Slot")),
+    Card("Arc A750", "xe_hpg", 7.54),
+    Card("Arc A770", "xe_hpg", 15.11),
+    Card("Arc B570", "xe2_hpg", 9.44),
+    Card("Arc B580", "xe2_hpg", 11.33),
+    Card("Arc Pro B60", "xe2_hpg", 22.71),
 )

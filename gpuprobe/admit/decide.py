@@ -105,6 +105,7 @@ def _warnings(
             limit = limits.max_allocation_bytes if limits and host.runtime == "opencl" else None
             if limit and fit.estimate.largest_allocation_bytes is None and limit < fit.estimate.required_bytes:
                 yield f"opencl allows {format_size(limit)} in one buffer; give `largest_allocation` to have it checked"
+            yield from (f"{fit.device.label}: {warning}" for warning in fit.device.warnings)
             if fit.device.unified_memory:
                 yield f"{fit.device.label} shares the host's memory, so the job's own host memory comes out of it too"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -88,7 +88,7 @@ def fit_host(question: Question, snapshot: Snapshot) -> HostFit:
         chosen = usable[:count] if len(usable) >= count else ranked[:count]
     else:
         chosen = [fits[device.uuid] for device in visible.devices[:count]]
-    reasons = [reason for fit in chosen for reason in fit.reasons]
+    reasons = list(_without_repeats(chosen))
     if chosen and not chosen[0].footprint.may_be_less:
         reasons += checks.host_memory_reasons(chosen[0].estimate, [fit.device for fit in chosen], snapshot)
     if not policy.choose_any and not visible.order_certain and 0 < len(usable) < len(ranked):
@@ -105,6 +105,18 @@ def fit_host(question: Question, snapshot: Snapshot) -> HostFit:
     elif visible.note and reasons:
         warnings.append(visible.note)
     return HostFit(snapshot, runtime, chosen, usable, tuple(reasons), tuple(warnings))
+
+
+def _without_repeats(chosen: Sequence[DeviceFit]) -> Iterator[Reason]:
+    """Cards that fail alike, in all but their number, are reported through the first of them."""
+    alike: dict[tuple[str, str], list[Reason]] = {}
+    for fit in chosen:
+        for reason in fit.reasons:
+            message = reason.message.replace(fit.device.label, "") if reason.code in ABOUT_SIZE else reason.message
+            alike.setdefault((reason.code, message), []).append(reason)
+    for first, *others in alike.values():
+        more = f" (and so for {len(others)} more of its GPUs)" if any(other != first for other in others) else ""
+        yield replace(first, message=first.message + more)
 
 
 def unsized(job: Job, policy: Policy) -> Question:

@@ -18,7 +18,7 @@ from gpuprobe.footprint import Footprint
 from gpuprobe.job.spec import Job
 from gpuprobe.snapshot import Device, HostMemory, Snapshot
 
-_COMMON_CARDS = ("RTX 4090", "RTX 5090", "L4", "L40S", "A100-80GB", "H100", "H200", "MI300X")
+COMMON_CARDS = ("RTX 4090", "RTX 5090", "L4", "L40S", "A100-80GB", "H100", "H200", "MI300X")
 # Every figure of a command costs dry runs, so its table is shorter.
 _FEW_CARDS = ("RTX 4090", "H100")
 _STARTS = {"batch_size": 1, "seq_len": 2048}
@@ -36,12 +36,12 @@ def plan_job(
     kinds = _kinds_on(job, host, policy) if host else []
     notes = ["this host's cards are judged by what is free now on the emptiest of each kind"] if kinds else []
     ram = ram or (host.host_memory if host and kinds else None)
-    kinds = kinds or [(what_if(name).devices[0], 1) for name in names or _COMMON_CARDS]
+    kinds = kinds or [(what_if(name).devices[0], 1) for name in names or COMMON_CARDS]
     first = kinds[0][0]
     job, footprint = _sized(job, first, progress)
     if unmodelled := footprint.on(first).unmodelled:
         raise CannotTellError(f"not modelled: {'; '.join(unmodelled)}")
-    variants = Variants(job, footprint, progress)
+    variants = Variants(job, footprint, first, progress)
     if variants.slow and not (names or notes):
         kinds = [kind for kind in kinds if kind[0].name in _FEW_CARDS]
     cards = tuple(_plan_card(variants, device, count, ram, strict=policy.strict) for device, count in kinds)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -38,8 +40,9 @@ class Outcome(NamedTuple):
 class Variants:
     """A job's changed forms and their footprints, each sized once however many cards it is judged on."""
 
-    def __init__(self, job: Job, footprint: Footprint, progress: Progress | None) -> None:
-        self.job, self.footprint, self._progress = job, footprint, progress
+    def __init__(self, job: Job, footprint: Footprint, device: Device, progress: Progress | None) -> None:
+        """`footprint` is the job's own, as it was sized for `device`."""
+        self.job, self.footprint, self._card, self._progress = job, footprint, device.name, progress
         self.keys = dispatch.adjustable(job, footprint) if footprint.method != "declared" else frozenset[str]()
         self._sized: dict[tuple[str, bool, str], Footprint] = {}
 
@@ -58,7 +61,8 @@ class Variants:
 
     def sized(self, job: Job, device: Device, *, whole: bool) -> Footprint:
         """Raises GpuprobeError."""
-        if not self.slow and replace(job, kernels=self.job.kernels) == self.job:  # A dry run depends on its card.
+        # A dry run depends on its card.
+        if replace(job, kernels=self.job.kernels) == self.job and (not self.slow or device.name == self._card):
             return self.footprint
         key = repr(job), whole or self.slow, device.name * self.slow
         if key not in self._sized:
@@ -82,7 +86,7 @@ class Search:
         self._hosts_for = hosts_for
         # What a real run showed the estimate to miss. It is missing from a changed job's too.
         self._missed = missed_bytes
-        self._done: dict[str, Outcome | None] = {}
+        self._done: dict[tuple[str, bool], Outcome | None] = {}
 
     def elsewhere(self, hosts_for: Callable[[Job], Sequence[Snapshot]]) -> Search:
         """The same search on made-up hosts, where the caller's choice of devices does not apply."""
@@ -91,11 +95,9 @@ class Search:
 
     def run(self, settings: Settings, *, whole: bool = False) -> Outcome | None:
         """None when the settings cannot be applied to this job. Only a `whole` outcome can tell a tight fit."""
-        whole = whole or self.question.policy.strict
-        key = repr((sorted(settings.items()), whole))
-        if key not in self._done:
+        if (key := self._key(settings, whole=whole)) not in self._done:
             job = self.variants.changed(settings)
-            self._done[key] = None if job is None else self.judge(job, whole=whole)
+            self._done[key] = None if job is None else self.judge(job, whole=key[1])
         return self._done[key]
 
     def judge(self, job: Job, *, whole: bool = True) -> Outcome | None:
@@ -113,14 +115,24 @@ class Search:
         outcome = self.run(settings)
         return outcome is not None and outcome.verdict.fits
 
+    def ruled_out(self, settings: Settings) -> bool:
+        """Whether these settings have been tried, and do not fit."""
+        return self._key(settings, whole=False) in self._done and not self.fits(settings)
+
+    def _key(self, settings: Settings, *, whole: bool) -> tuple[str, bool]:
+        return repr(sorted(settings.items())), whole or self.question.policy.strict
+
     def smallest(self, settings_at: SettingsAt) -> int:
         """The smallest value that can be sized. Batch normalization may refuse one sample, and a loss one token."""
         return 2 if self.run(settings_at(1)) is None else 1
 
-    def largest(self, settings_at: SettingsAt, low: int, high: int | None = None) -> int:
-        """The value that fits while the next does not. `low` fits, and `high`, if given, does not."""
+    def largest(self, settings_at: SettingsAt, low: int, high: int | None = None, deadline: float = math.inf) -> int:
+        """The value that fits while the next does not. `low` fits, and `high`, if given, does not.
+
+        Once the monotonic clock passes `deadline`, it is the largest so far that fits.
+        """
         before, steps = None, 0
-        while high is None or high - low > 1:
+        while (high is None or high - low > 1) and time.monotonic() < deadline:
             # The line through the two bounds, or with no upper one, through the last two values that fit.
             other = high or before
             edge = self._edge(settings_at, low, other) if other and steps < _MOST_INTERPOLATIONS else None

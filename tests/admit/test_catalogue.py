@@ -34,6 +34,7 @@ def test_every_name_finds_its_own_card(card):
         ("NVIDIA RTX 5000 Ada Generation", "RTX 5000 Ada"),
         ("NVIDIA GH200 480GB", "GH200"),
         ("NVIDIA GH200 144G HBM3e", "GH200-144GB"),
+        ("Intel(R) Arc(TM) A770 Graphics", "Arc A770"),
         ("NVIDIA B300 SXM6 AC", "B300"),
         ("NVIDIA_A100_80GB_PCIe", "A100-80GB"),
         ("NVIDIA GeForce RTX 4090 Laptop GPU", "RTX 4090 Laptop"),

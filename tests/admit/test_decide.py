@@ -217,3 +217,14 @@ def test_growth_is_projected_over_the_loop(steps, outcome):
     if outcome != "fits":
         assert "at train.py:12, which fills GPU 0 (A100-80GB) at about step 63" in verdict.reasons[0].message
         assert (codes(verdict) == ["growth"]) == (outcome == "rejected")
+
+
+def test_a_cards_warning_reaches_the_verdict():
+    verdict = judge(JOB, card(0, 70, warnings=("a row remap is pending",)))
+    assert (verdict.fits, verdict.warnings) == (True, ("GPU 0 (A100-80GB): a row remap is pending",))
+
+
+def test_an_arc_card_refuses_one_large_buffer():
+    assert codes(gpuprobe.preflight({"memory": "8GiB", "largest_allocation": "5GiB"}, gpu="Arc A770")) == [
+        "max_allocation"
+    ]
