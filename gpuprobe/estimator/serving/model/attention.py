@@ -23,7 +23,7 @@ def add_attention(build: Builder, kind: Attention) -> None:
 def _key_value_heads(config: Config, heads: int) -> int:
     if config.flag("multi_query") and not config.flag("new_decoder_architecture"):
         return 1
-    names = "num_key_value_heads|num_kv_heads|n_head_kv"
+    names = "num_key_value_heads|num_kv_heads|n_head_kv|multi_query_group_num"
     count = config.size(names, heads)
     if heads % count:
         raise config.error(names, f"{heads} attention heads cannot share {count} key and value heads")

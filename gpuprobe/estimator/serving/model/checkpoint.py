@@ -86,7 +86,8 @@ def has_plain_attention(weights: tuple[Weight, ...], decoder: Decoder) -> bool:
         else:
             keys = [weight.matrix[0] for weight in own if weight.part == "key_value" and weight.matrix]
             fused = any(re.search(r"qkv|query_key_value|k_proj", weight.name) for weight in own)
-            found = cache.heads * cache.key_size in keys if keys else fused
+            indexed = any("index" in weight.name for weight in own)
+            found = not indexed and (cache.heads * cache.key_size in keys if keys else fused)
         if not found:
             return False
     return True

@@ -72,7 +72,7 @@ _GEMMA3 = replace(
     defaults=_GEMMA2.defaults | {"vocab_size": 262208, "max_position_embeddings": 131072},
 )
 _GEMMA4 = replace(_GEMMA3, defaults=_GEMMA3.defaults | {"vocab_size": 262144, "sliding_window": 512})
-_GLM = Family(qkv_bias=True, output_bias=False, defaults={"head_dim": 128, "partial_rotary_factor": 0.5})
+_GLM = Family(qkv_bias=True, defaults={"head_dim": 128, "partial_rotary_factor": 0.5})
 _GPT = Family(gated=False, norm_bias=True, qkv_bias=True, output_bias=True, mlp_bias=True)
 _GPT2 = replace(_GPT, tied=True, positions="learned", attention_name="attn")
 _BERT = replace(_GPT2, generates=False)
@@ -83,30 +83,32 @@ _LFM2 = Family(tied=True, qk_norm="head", recurrent="convolution", recurrent_nam
 _FAMILIES = {
     "llama": Family(defaults=_sizes(4096, 11008, 32, 32, 32000, 2048)),
     "mistral": Family(defaults=_sizes(4096, 14336, 32, 32, 32000, 131072, num_key_value_heads=8)),
-    "ministral ministral3 mistral4 mllama granite granitemoe granitemoeshared helium phi3 phi3_v phi4_multimodal "
+    "ministral ministral3 mistral4 mllama granite granitemoe granitemoeshared helium phi3 cwm iquestcoder "
     "internlm2 internlm3 exaone baichuan orion solar_open deepseek deepseek_v2 deepseek_v3 deepseek_v32 kimi_k2 "
-    "glm4_moe glm4v_moe glm4_moe_lite glm_moe_dsa": _PLAIN,
-    "minicpm minicpm3 smollm3 ernie4_5 ernie4_5_moe": _TIED,
+    "glm4_moe glm4v_moe glm4_moe_lite glm_moe_dsa sarvam_mla sarvam_moe param2moe axk1 "
+    "granite_swa granitemoe_swa": _PLAIN,
+    "minicpm minicpm3 smollm3 ernie4_5 ernie4_5_moe youtu": _TIED,
     "mixtral": _MIXTRAL,
     "phimoe": replace(_MIXTRAL, norm_bias=True),
     "minimax_m2": replace(_MIXTRAL, qk_norm="projection"),
     "qwen2 qwen2_moe qwen2_vl qwen2_5_vl qwen2_5_omni mimo": _QWEN2,
     "qwen3 qwen3_vl": _QWEN3,
-    "qwen3_moe qwen3_vl_moe qwen3_omni_moe hunyuan_v1_dense hunyuan_v1_moe dots1 bailing_moe": Family(
+    "qwen3_moe qwen3_vl_moe qwen3_omni_moe hunyuan_v1_dense hunyuan_v1_moe dots1 bailing_moe hy_v3 mellum": Family(
         qk_norm="head", defaults={"use_sliding_window": False}
     ),
     "qwen3_next qwen3_5 qwen3_5_moe": _QWEN3_NEXT,
     "gemma": Family(tied=True, defaults=_sizes(3072, 24576, 28, 16, 256000, 8192, head_dim=256)),
     "gemma2": _GEMMA2,
+    "vaultgemma": replace(_GEMMA2, norms=2),
     "gemma3": _GEMMA3,
     "gemma3n gemma4 gemma4_unified": _GEMMA4,
     "gpt_oss": Family(qkv_bias=True, output_bias=True, mlp_bias=True, full_every=2),
     "llama4": Family(full_every=4, mlp_name="feed_forward", defaults={"attention_chunk_size": 8192}),
-    "glm": _GLM,
+    "glm chatglm": _GLM,
     "glm4 glm4v": replace(_GLM, norms=4),
     "seed_oss": Family(qkv_bias=True),
     "cohere": Family(tied=True, norms=1),
-    "cohere2": Family(tied=True, norms=1, full_every=4),
+    "cohere2 cohere2_moe": Family(tied=True, norms=1, full_every=4),
     "olmo": Family(norms=0),
     "olmo2 olmoe flex_olmo": Family(qk_norm="projection"),
     "olmo3": Family(qk_norm="projection", full_every=4),
@@ -143,4 +145,4 @@ _FAMILIES = {
 }
 FAMILIES = {name: family for names, family in _FAMILIES.items() for name in names.split()}
 # A family that is not listed is taken to have plain attention, which its checkpoint must then bear out.
-UNLISTED = _PLAIN
+UNLISTED = Family(full_every=1)

@@ -21,11 +21,12 @@ class Blocks(NamedTuple):
     feed_forward: Literal["mlp", "experts"] | None = "mlp"
 
 
+# Sparse attention, which is known only over a latent cache.
+_INDEXED = ("indexed_attention", "deepseek_sparse_attention")
 _KINDS = {
     "full_attention": Blocks("full"),
     "attention": Blocks("full"),
-    "indexed_attention": Blocks("full"),
-    "deepseek_sparse_attention": Blocks("full"),
+    **dict.fromkeys(_INDEXED, Blocks("full")),
     "sliding_attention": Blocks("windowed"),
     "chunked_attention": Blocks("chunked"),
     "linear_attention": Blocks(recurrent=True),
@@ -51,7 +52,8 @@ def layer_blocks(config: Config, name: str, family: Family) -> list[Blocks]:
     layers = []
     for index, kind in enumerate(listed[:count] or _unlisted_kinds(config, name, family, count)):
         blocks = _KINDS.get(kind) if isinstance(kind, str) else None
-        if blocks is None or (blocks.recurrent and not family.recurrent):
+        unknown_index = kind in _INDEXED and not config.raw("kv_lora_rank")
+        if blocks is None or unknown_index or (blocks.recurrent and not family.recurrent):
             raise CannotTellError(f"layer {index} of this {name} model is {ascii(kind)[:60]}, whose cache is not known")
         if family.recurrent_name == "mixer":  # Each of these layers is one block.
             layers.append(blocks._replace(feed_forward=None) if blocks.attention or blocks.recurrent else blocks)

@@ -94,7 +94,9 @@ def _describe(config: Config, files: ModelFiles | None, job: Job) -> Model:
         raise CannotTellError(f"{name} is an encoder-decoder model, whose serving is not modelled")
     family = FAMILIES.get(name, UNLISTED)
     text.fields = family.defaults | text.fields
-    tied = text.flag("tie_word_embeddings", config.flag("tie_word_embeddings", family.tied))
+    # A wrapper and its language model can disagree, and released checkpoints that do have a head of their own.
+    said = [each.flag("tie_word_embeddings") for each in (text, config) if each.raw("tie_word_embeddings") is not None]
+    tied = all(said) if said else family.tied
     try:
         decoder = read_decoder(text, name, family, tied=tied)
     except InputError as error:
@@ -111,6 +113,8 @@ def _describe(config: Config, files: ModelFiles | None, job: Job) -> Model:
     settings = _quantization_settings(config, text, files, job, fetch=packed)
     method = quantization.method_of(settings) or ("unnamed" if packed else None)
     weights, unmodelled = stored or described, []
+    if not stored and whole.section("vision_config").has("architecture"):
+        unmodelled.append("a vision tower from timm, without the checkpoint's headers")
     if method and not stored:
         try:
             weights = quantization.read_scheme(settings, method).apply(described)

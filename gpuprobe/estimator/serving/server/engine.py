@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +24,7 @@ from gpuprobe.snapshot import Device
 
 # Shares that advice tries, in hundredths. Above the first, too little is left for the context and graphs.
 _SHARES = range(97, 4, -1)
+_CONTEXT_STEP = 1024
 
 
 class Server:
@@ -117,6 +119,9 @@ class Server:
     ) -> Iterator[tuple[Job, str]]:
         dialect = self._dialect
         setup = Reading(dialect, job, invocation).setup()
+        if context := self._safe_context(setup, device):
+            changed = self.with_settings(job, invocation, {"seq_len": context})
+            yield changed, f"a context of {context:,} tokens, which leaves room for the estimate's error"
         if share := self._nearest_share(setup, device):
             changed = self.with_settings(job, invocation, {"memory_fraction": share})
             yield changed, f"let {dialect.title} take {share:.0%} of the card"
@@ -132,6 +137,18 @@ class Server:
         if invocation:
             for flags, summary in dialect.savings(setup):
                 yield self._with_flags(job, invocation, flags), summary
+
+    def _safe_context(self, setup: Setup, device: Device) -> int | None:
+        """A round context whose cache is sure to fit, where the job's does not and the longest is tight."""
+
+        def is_tight(context: int) -> bool:
+            result = self._dialect.allot(replace(setup, context=context), device)
+            return bool(result.refusals) or (result.spare_bytes or 0) < result.cache_error
+
+        longest = self._dialect.allot(setup, device).max_context or 0
+        if not 0 < longest < (setup.context or setup.model.default_context) or not is_tight(longest):
+            return None
+        return _CONTEXT_STEP * bisect.bisect_left(range(_CONTEXT_STEP, longest, _CONTEXT_STEP), True, key=is_tight)
 
     def _nearest_share(self, setup: Setup, device: Device) -> float | None:
         """The share nearest to the job's at which the server starts with its stated error to spare, or else at all."""

@@ -24,19 +24,19 @@ class Syntax:
 
     def __init__(self, *, values: str, switches: str, harmless: str, adding: str) -> None:
         entries = [entry.split("|") for entry in (values + " " + switches).split()]
-        self._names = {spelling: entry[0] for entry in entries for spelling in entry}
+        self.spellings = {spelling: entry[0] for entry in entries for spelling in entry}
         self._switches = {entry.partition("|")[0] for entry in switches.split()}
         self._harmless, self._adding = harmless.split(), adding.split()
 
     def resolve(self, written: str) -> str | None:
         """The modelled flag that `written` spells or, as argparse allows, abbreviates."""
-        if written in self._names or self.is_harmless(written):
-            return self._names.get(written)
-        names = {name for spelling, name in self._names.items() if spelling.startswith(written)}
+        if written in self.spellings or self.is_harmless(written):
+            return self.spellings.get(written)
+        names = {name for spelling, name in self.spellings.items() if spelling.startswith(written)}
         return names.pop() if len(names) == 1 and len(written) > 1 else None
 
     def is_switch(self, name: str) -> bool:
-        return name in self._switches or (name not in self._names and name.startswith(_SWITCH_PREFIXES))
+        return name in self._switches or (name not in self.spellings and name.startswith(_SWITCH_PREFIXES))
 
     def is_harmless(self, name: str) -> bool:
         return _listed(name.removeprefix("no-"), self._harmless)

@@ -42,6 +42,7 @@ def footprint_on(
         breakdown={part: size for part, size in parts.items() if part not in _OUTSIDE_TORCH},
         outside_pool={part: size for part, size in parts.items() if part in _OUTSIDE_TORCH},
         allowance_error_bytes=max(result.total_error, result.cache_error * cache_is_tight),
+        spare_bytes=result.spare_bytes,
         assumptions=tuple(assumptions),
         unmodelled=tuple(unmodelled),
         only_adds=frozenset(flag for flag, adds in setup.flags.unmodelled.items() if adds),

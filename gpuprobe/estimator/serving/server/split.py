@@ -39,6 +39,7 @@ class Stage(Struct, frozen=True, kw_only=True):
     last: bool
     weight_bytes: int
     expert_bytes: int
+    tower_bytes: int
     # Of the weights, those in layers, which are the ones that can be offloaded.
     layer_bytes: int
     # Each kind of cache, with this GPU's share of the heads -> its number of layers.
@@ -105,6 +106,7 @@ def stages_of(
             last=last,
             weight_bytes=round(sum(in_layers.values()) + outside),
             expert_bytes=round(sum(size for (_, part), size in in_layers.items() if part == "experts")),
+            tower_bytes=round(held.get((None, "tower"), 0)),
             layer_bytes=round(sum(in_layers.values())),
             caches=Counter(_share_of(cache, split.attention) for cache in decoder.caches if cache.layer in layers),
         )

@@ -64,9 +64,8 @@ def communicator_bytes(split: Split, device: Device) -> Allowance:
     return Allowance(size, size // 2)
 
 
-def weights_error(model: Model, stage: Stage, split: Split, itemsize: int) -> int:
-    towers = 0 if model.from_headers else sum(w.size(itemsize) for w in model.weights[-4:] if w.part == "tower")
-    return round(_WEIGHTS_ERROR * stage.weight_bytes + _TOWER_ERROR * towers / split.tower)
+def weights_error(model: Model, stage: Stage) -> int:
+    return round(_WEIGHTS_ERROR * stage.weight_bytes + _TOWER_ERROR * stage.tower_bytes * (not model.from_headers))
 
 
 def expert_padding(decoder: Decoder, split: Split, stage: Stage, hidden_tile: int, width_tile: int) -> int:

@@ -14,7 +14,7 @@ from gpuprobe.estimator.serving.server import setup as part
 from gpuprobe.estimator.serving.server import working
 from gpuprobe.estimator.serving.server.setup import Allotment, Setup
 from gpuprobe.estimator.serving.server.split import Stage
-from gpuprobe.estimator.serving.sglang.options import LARGER_BATCHES, PREFILL_GRAPHS, Options, resolve
+from gpuprobe.estimator.serving.sglang.options import LARGER_BATCHES, PREFILL_GRAPHS, Options, resolve, takes_images
 from gpuprobe.footprint import Refusal
 from gpuprobe.snapshot import Device
 from gpuprobe.units import MIB, format_size
@@ -102,6 +102,8 @@ class _Gpu:
         batch = max(1, options.prefill_tokens // self._replicas)
         activations = working.forward_bytes(decoder, setup.split, batch, options.itemsize)
         activations += working.expert_workspace(decoder, setup.split, batch, options.itemsize)
+        if (encoder := setup.model.encoder) and takes_images(setup) and self._stage.first:
+            activations = max(activations, encoder.image_tokens * encoder.working_elements * options.itemsize)
         # The decoding graphs share one buffer of fp32 logits, and make theirs in the model's type.
         logits = min(requests, options.graph_batch) * self._replicas * decoder.vocabulary * (4 + options.itemsize)
         graphs = working.graph_bytes(decoder, self._stage, options.graphs + options.prefill_graphs).size
@@ -122,7 +124,7 @@ class _Gpu:
         setup, context, device = self._setup, self._options.context, self._device
         wanted = setup.must_hold or 1
         asked = setup.requests and max(1, setup.requests // self._replicas)
-        cache_error = working.weights_error(setup.model, self._stage, setup.split, self._options.itemsize)
+        cache_error = working.weights_error(setup.model, self._stage)
         cache_error += self._context.error + self._communicator.error
         if device.runtime_total_bytes is None:
             requests = asked or _FEWEST_REQUESTS

@@ -69,14 +69,14 @@ def resolve(setup: Setup, device: Device) -> Options:
     return replace(options, fraction=fraction * (_AITER_FACTOR if shrunk else 1), shrunk_for_aiter=shrunk)
 
 
-def _takes_images(setup: Setup) -> bool:
+def takes_images(setup: Setup) -> bool:
     by_default = setup.model.decoder.family not in _TEXT_BY_DEFAULT
     return setup.model.encoder is not None and setup.flags.switch("enable-multimodal", by_default)
 
 
 def _prefill_graphs(setup: Setup, device: Device, tokens: int) -> int:
     flags, split = setup.flags, setup.split
-    plain = split.stages == 1 and split.attention == split.tensor and not (setup.draft_tokens or _takes_images(setup))
+    plain = split.stages == 1 and split.attention == split.tensor and not (setup.draft_tokens or takes_images(setup))
     disabled = flags.switch("disable-piecewise-cuda-graph") or flags.switch("disable-cuda-graph")
     if setup.release < PREFILL_GRAPHS or disabled or not plain or device.vendor != "nvidia":
         return 0
@@ -97,7 +97,7 @@ def _default_fraction(setup: Setup, options: Options, total: float) -> float:
     if setup.draft_tokens and setup.release < LARGER_BATCHES:
         reserve += 4096 if setup.release >= PREFILL_GRAPHS else 2048
     fraction = round(1 - reserve / total, 3)
-    if (encoder := setup.model.encoder) and _takes_images(setup):
+    if (encoder := setup.model.encoder) and takes_images(setup):
         # The tower is compared with ViT-L/14.
         complexity = (encoder.depth or 24) / 24 * ((encoder.width or 1024) / 1024) ** 2
         fraction *= 0.95 * max(0.8, min(1.05, 1 - 0.1 * (complexity - 1)))

@@ -92,7 +92,7 @@ def profile(setup: Setup, options: Options, stage: Stage, device: Device) -> Pro
         graphs=working.graph_bytes(decoder, stage, options.graphs),
         scratch=scratch,
         gaps=min(_LARGEST_GAPS, round(_GAP_SHARE * (stage.expert_bytes + padding))) if leaves_gaps else 0,
-        error=round(error) + working.weights_error(setup.model, stage, split, itemsize),
+        error=round(error) + working.weights_error(setup.model, stage),
     )
 
 
