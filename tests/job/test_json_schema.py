@@ -1,12 +1,11 @@
 import json
-import re
 
 import jsonschema
 import pytest
 import yaml
 
 from gpuprobe.job.json_schema import job_schema
-from gpuprobe.job.schema import KEYS
+from gpuprobe.job.reference import key_table, with_key_table
 from tests.support import ROOT
 
 JOBS = [path for path in sorted((ROOT / "examples").rglob("*.yaml")) if "from" not in path.parent.parts[-2:]]
@@ -27,6 +26,7 @@ def test_it_refuses_mistakes(job):
         jsonschema.validate(job, job_schema())
 
 
-def test_every_key_is_documented():
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/jobs.md").read_text(), re.MULTILINE)
-    assert set(KEYS) <= set(re.findall(r"`(\w+)`", " ".join(rows)))
+def test_the_table_of_keys_is_current():
+    page = (ROOT / "docs/jobs.md").read_text()
+    assert key_table() + "\n" in page, "run `make schema`"
+    assert with_key_table(page.replace("`gpus` |", "`cards` |")) == page
