@@ -39,6 +39,7 @@ class Sandbox:
         used: Sequence[str] = (),
         shared: Sequence[str] = (),
         pass_fds: Sequence[int] = (),
+        limit: int = _MOST_WRITTEN,
     ) -> None:
         """Unless isolation is `required`, the program runs without it where the kernel has none. See Order."""
         methods = _methods(required)
@@ -46,7 +47,7 @@ class Sandbox:
             scratch = os.path.realpath(tempfile.mkdtemp(prefix="gpuprobe-"))
         except OSError as error:
             raise CannotTellError(f"a dry run needs a temporary folder: {error.strerror}; set TMPDIR") from None
-        self._limit = _write_limit(scratch)
+        self._limit = max(1, min(limit, _spare_bytes(scratch)))
         self._facts: dict[str, Any] | None = None
         self._reports, report_fd = os.pipe()
         self._process = subprocess.Popen(
@@ -124,8 +125,8 @@ def _methods(required: bool) -> list[str]:
     return isolating if required else [*isolating, "none"]
 
 
-def _write_limit(scratch: str) -> int:
+def _spare_bytes(scratch: str) -> int:
     import psutil
 
     free = min(psutil.virtual_memory().available, shutil.disk_usage(scratch).free)
-    return max(1, min(_MOST_WRITTEN, int(_SHARE_WRITTEN * free)))
+    return int(_SHARE_WRITTEN * free)
