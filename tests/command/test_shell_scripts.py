@@ -53,7 +53,8 @@ SCRIPTS = {
     """,
     "functions": """
         source ./vars.sh
-        train() { local rate=$1; python t.py --rate "$rate" --model ${MODEL##*/} ${MODEL%/*} ${MODEL/org/x} ${MODEL:1:2}; }
+        train() { local rate=$1
+            python t.py --rate "$rate" --model ${MODEL##*/} ${MODEL%/*} ${MODEL/org/x} ${MODEL:1:2}; }
         cat > notes <<END
 python wrong.py it's
 END
@@ -160,7 +161,7 @@ def test_a_script_with_no_python_is_just_a_program(folder):
         ("A=xxxxxxxx\n" + "A=$A$A$A$A\n" * 30, "expands to"),
         ("f() { f; f; }; f", "too deeply|too many"),
         ("source run.sh", "too deeply|too many"),
-        ("bash run.sh\nbash run.sh", "inside each other"),
+        ("bash run.sh\nbash run.sh", "too many to follow|inside each other"),
         ("(" * 5000, "too deeply|never closed"),
     ],
     ids=range(10),

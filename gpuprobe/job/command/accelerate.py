@@ -65,10 +65,10 @@ def launch(lead: Words, words: Words, context: Context) -> Words:
         processes = None if total == EVERY_GPU else max(1, whole_number(total, "num_processes") // nodes)
     context.launcher, context.processes, context.nodes, context.all_gpus = "accelerate", processes, nodes, not processes
 
-    context.environ |= {
-        "ACCELERATE_MIXED_PRECISION": settings.get("mixed_precision", "no").lower().replace("false", "no"),
-        "ACCELERATE_DYNAMO_BACKEND": settings.get("dynamo_backend", "no").upper().replace("FALSE", "NO"),
-    }
+    # YAML reads an unquoted `no` as false.
+    context.environ["ACCELERATE_MIXED_PRECISION"] = settings.get("mixed_precision", "no").lower().replace("false", "no")
+    if (compiler := settings.get("dynamo_backend", "no").upper()) not in ("NO", "FALSE"):
+        context.environ["ACCELERATE_DYNAMO_BACKEND"] = compiler
     if on_cpu:
         context.environ["ACCELERATE_USE_CPU"] = "True"
     elif mode == "FSDP":

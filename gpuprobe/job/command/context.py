@@ -35,6 +35,8 @@ class Context:
     # The options of the Slurm job that the command runs in, and the GPUs that it has on each node.
     slurm_options: tuple[str, ...] = ()
     allocated_gpus: int | None = None
+    # The shell scripts that have been read. Forks share this list, so that scripts which call each other must end.
+    scripts: list[str] = field(default_factory=list)
 
     def fork(self) -> Context:
         forked = copy.copy(self)

@@ -102,7 +102,7 @@ def mpirun(words: Words, context: Context) -> Words:
     kept = [word for at, word in enumerate(words) if not {"-mca", "--mca"} & set(words[max(at - 2, 0) : at + 1])]
     options = Options(kept[1:], valued=_MPI_VALUED)
     own = words[: len(words) - len(options.rest)]
-    context.environ.update(word.split("=", 1) for word in options.values("x") if "=" in word)
+    context.environ |= dict(word.split("=", 1) for word in options.values("x") if "=" in word)
     total, each = options.count("n", "np", "c"), options.count("N", "npernode", "ppn")
     hosts = {host.partition(":")[0] for host in (options.value("H", "host", "hosts") or "").split(",")}
     nodes = max(1, total // each) if total and each else len(hosts)

@@ -8,7 +8,7 @@ from gpuprobe.errors import InputError
 from gpuprobe.job.command.flags import flags_in, plain_name
 from gpuprobe.job.command.parse import command_of
 from gpuprobe.job.command.settings import SPELLINGS, setting_flag
-from gpuprobe.job.command.spec import VISIBLE_DEVICES, Command
+from gpuprobe.job.command.spec import Command
 from gpuprobe.job.spec import Job
 
 _DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "fp32": "fp32", "float32": "fp32"}
@@ -24,17 +24,12 @@ def contradictions(job: Job) -> list[str]:
 
 
 def visible_device_warnings(command: Command) -> list[str]:
-    """Why the command would choose its own GPUs, and not those that `run` leases for it."""
-    if command.ignores_visible_devices:
-        return [
-            "deepspeed ignores CUDA_VISIBLE_DEVICES when it has --num_gpus, --num_nodes, --include or --exclude, so it "
-            "may not use the GPUs that were checked; without them it uses exactly those"
-        ]
-    return [
-        f"the command sets {name}={command.environ[name]} itself, so it may not use the GPUs that were checked"
-        for name in VISIBLE_DEVICES
-        if name in command.environ
-    ]
+    """Says so when the launcher would pass over the GPUs that `run` chooses for it."""
+    warning = (
+        "deepspeed ignores CUDA_VISIBLE_DEVICES when it has --num_gpus, --num_nodes, --include or --exclude, so it "
+        "takes the first GPUs or those named, whatever is free; without these flags gpuprobe can choose for it"
+    )
+    return [warning] if command.ignores_visible_devices else []
 
 
 def _counts(job: Job, command: Command) -> Iterator[str]:

@@ -43,7 +43,7 @@ def plain(words: Words, context: Context) -> Words:
 def assignments(words: Words, context: Context, lead: Words = ()) -> Words:
     """`NAME=value` words in front of a command. `lead` is the `env` and its options before them, if any."""
     given = tuple(takewhile(is_assignment, words))
-    context.environ.update(word.split("=", 1) for word in given)
+    context.environ |= dict(word.split("=", 1) for word in given)
     context.wrappers.append(variables_wrapper((*lead, *given)))
     return words[len(given) :]
 

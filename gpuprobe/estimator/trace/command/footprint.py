@@ -13,7 +13,7 @@ from gpuprobe.estimator.trace.command.invocation import invocation_of
 from gpuprobe.estimator.trace.command.report import footprint_of
 from gpuprobe.estimator.trace.command.settings import with_settings
 from gpuprobe.footprint import Footprint
-from gpuprobe.job.command import Command, command_of
+from gpuprobe.job.command import Command, command_of, visible_device_warnings
 from gpuprobe.job.command.settings import SPELLINGS, setting_flag
 from gpuprobe.job.spec import Job
 from gpuprobe.snapshot import Device
@@ -40,7 +40,9 @@ def read_command(job: Job) -> Job:
     unused = [key for key, value in given.items() if getattr(job, key) not in (None, value)]
     unused += [key for key in _DESCRIBING if getattr(job, key) not in (None, ())]
     warnings = [f"`{key}` has no effect here, because the command is sized as it stands" for key in unused]
-    return replace(job, **given, warnings=tuple(dict.fromkeys((*job.warnings, *warnings))))
+    return replace(
+        job, **given, warnings=tuple(dict.fromkeys((*job.warnings, *warnings, *visible_device_warnings(command))))
+    )
 
 
 def footprint(
@@ -99,7 +101,9 @@ def _footprint(job: Job, command: Command, result: cache.Result, device: Device,
     found = footprint_of(job, result.run, device, need_only=need_only)
     assumptions = list(command.notes)
     if command.all_gpus and not command.gpus:
-        assumptions.append(f"{command.launcher} starts a process for each GPU, taken to be {job.gpus or 1} (`gpus`)")
+        assumptions.append(
+            f"{command.launcher} starts a process for each GPU, and was shown {job.gpus or 1} (--set gpus=N)"
+        )
     warnings = ["the dry run was not isolated"] if result.method == "none" else []
     return replace(
         found,
@@ -118,6 +122,5 @@ def adjustable(job: Job, footprint: Footprint) -> frozenset[str]:
 def alternatives(job: Job, footprint: Footprint, device: Device) -> Iterator[tuple[Job, str]]:
     """The command with expandable segments, if the tensors alone would fit."""
     tensors, room = footprint.tensor_peak_bytes or 0, device.available_bytes or 0
-    is_set = "expandable_segments:True" in command_of(job).environment().get("PYTORCH_CUDA_ALLOC_CONF", "")
-    if tensors < room and "fragmentation" in footprint.breakdown and not is_set and device.vendor == "nvidia":
+    if tensors < room and job.allocator != "expandable" and device.vendor == "nvidia":
         yield with_settings(job, {"allocator": "expandable"}), "let the allocator grow its segments"

@@ -69,8 +69,6 @@ def invocation_of(job: Job, command: Command, device: Device) -> Invocation:
     local_rank = "--local_rank=0" if command.launcher == "deepspeed" else "--local-rank=0"
     user_environ = command.environment() | {"PWD": command.folder}
     own = _NO_SERVICES | ({} if job.allow_network else _NO_NETWORK) | WORKER_ENVIRONMENT
-    if job.allocator == "expandable":
-        own["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     named = (os.path.join(command.folder, word.rpartition("=")[2]) for word in command.arguments)
     return Invocation(
         name=command.name,

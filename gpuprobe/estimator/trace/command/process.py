@@ -29,7 +29,6 @@ from gpuprobe.units import KIB, MIB
 OUTPUT_VARIABLE = "GPUPROBE_DRY_RUN_OUTPUT"
 _OUTPUT_KEPT = 4 * KIB
 _LONGEST_REPLY = 512 * MIB
-_EXIT_PROBLEM = "SystemExit"
 
 
 def dry_run(job: Job, invocation: Invocation, progress: Callable[[str], None] | None) -> Result:
@@ -59,13 +58,15 @@ def dry_run(job: Job, invocation: Invocation, progress: Callable[[str], None] | 
         stack.callback(sandbox.close)
         worker = _Worker(invocation, sandbox, replies, answers, progress or (lambda _: None))
         outcome = worker.outcome(time.monotonic() + limit + GRACE_SECONDS)
+        if isinstance(outcome, Finished):  # The CPU time of a worker that is killed would not be counted as ours.
+            sandbox.wait(GRACE_SECONDS)
         status = sandbox.status()
     if isinstance(outcome, Finished):
         return Result(outcome.run, outcome.dependencies, worker.options, sandbox.method)
     said = last_line(worker.output)
     if outcome is None:
         outcome = Failure(f"{invocation.interpreter[0]} {ending(status or 0, said)}", worker.stage)
-    elif outcome.problem.startswith((_EXIT_PROBLEM, "it exited")) and said and said not in outcome.problem:
+    elif outcome.problem.startswith("the script exited") and said and said not in outcome.problem:
         outcome = replace(outcome, problem=f"{outcome.problem}, saying: {said}")
     elif worker.hub_problem and outcome.problem.startswith("OSError"):
         outcome = replace(outcome, problem=f"{worker.hub_problem} ({outcome.problem[:120]}...)")

@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from gpuprobe.job.allocator import CUDA_VARIABLE, EXPANDABLE
 from gpuprobe.job.command import Command, command_of, find_flag, set_flag
 from gpuprobe.job.command.flags import with_value
 from gpuprobe.job.command.settings import SPELLINGS, best_named, setting_flag
 from gpuprobe.job.schema import KEYS
 from gpuprobe.job.spec import Job
-
-_ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
-_EXPANDABLE = "expandable_segments:True"
 
 
 class Option(NamedTuple):
@@ -69,9 +67,9 @@ def with_settings(job: Job, settings: dict[str, Any]) -> Job:
         if key in SPELLINGS:
             arguments = _with_flag(job, command, arguments, key, value)
         elif key == "allocator":
-            kept = [part for part in command.environment().get(_ALLOCATOR_VARIABLE, "").split(",") if part]
+            kept = [part for part in command.environment().get(CUDA_VARIABLE, "").split(",") if part]
             kept = [part for part in kept if not part.startswith("expandable_segments")]
-            environ[_ALLOCATOR_VARIABLE] = ",".join([*kept, _EXPANDABLE] if value == "expandable" else kept)
+            environ[CUDA_VARIABLE] = ",".join([*kept, EXPANDABLE] if value == "expandable" else kept)
         elif key not in ("gpus", "nodes"):
             raise job.error(key, "cannot be changed in this command")
         elif not command.has_gpu_count and value != (getattr(job, key) or 1):

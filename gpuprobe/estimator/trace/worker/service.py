@@ -16,13 +16,11 @@ import sys
 from typing import Any, NoReturn
 
 from . import sources
-from .faults import BadSetting, Untraceable, describe
+from .faults import describe
+from .startup import import_torch, limit_time
 
 # A worker that is left alone this long gives its memory back.
 _IDLE_SECONDS = 20
-# How long the job's code gets to notice the time limit, before the worker ends itself.
-_GRACE_SECONDS = 5
-_OLDEST_TORCH = (2, 1)
 
 
 class _Channel:
@@ -58,7 +56,7 @@ def serve() -> NoReturn:
     while select.select([channel.requests], [], [], _IDLE_SECONDS)[0] and (line := channel.requests.readline()):
         request = json.loads(line)
         try:
-            _limit_time(request["seconds"])
+            limit_time(request["seconds"])
             device = device or _start(channel)
             channel.enter("importing the job's code")
             code = _import(request["recipe"], device)
@@ -69,32 +67,11 @@ def serve() -> NoReturn:
     os._exit(0)
 
 
-def _limit_time(seconds: float) -> None:
-    def expire(*_: Any) -> None:
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(_GRACE_SECONDS)
-        raise Untraceable(None, "it ran out of time")
-
-    signal.signal(signal.SIGALRM, expire)
-    signal.setitimer(signal.ITIMER_REAL, max(seconds, 0.001))
-
-
 def _start(channel: _Channel) -> Any:
     channel.enter("importing torch")
-    # Imports make many objects and no garbage. And a real run cannot count on a collection to free its tensors.
-    gc.disable()
-    try:
-        import torch
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-        raise BadSetting("python", f"{sys.executable} has no torch; name the job's own interpreter") from None
-    if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST_TORCH:
-        raise BadSetting("python", f"tracing needs torch 2.1 or later, and {sys.executable} has {torch.__version__}")
+    import_torch()
     from .device import HollowDevice
 
-    # A pool of threads would not survive a fork.
-    torch.set_num_threads(1)
     sys.path.insert(0, os.getcwd())
     sources.watch()
     return HollowDevice()
@@ -109,7 +86,7 @@ def _import(recipe: dict[str, Any], device: Any) -> dict[str, Any]:
             from .pretrained import model_class
 
             model_class(recipe["config"])
-    if recipe["optimizer"] not in (None, "none"):
+    if recipe["optimizer"]:
         # torch.optim imports this on first use, which every fork would pay for again.
         importlib.import_module("torch._dynamo")
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
@@ -130,7 +107,7 @@ def _trace_in_fork(
             channel.send("Crash", status=os.waitstatus_to_exitcode(status))
         return
     try:
-        _limit_time(seconds)
+        limit_time(seconds)
         with as_cuda(device):
             result = trace(device, code, recipe, batch_size, channel.enter)
         signal.alarm(0)

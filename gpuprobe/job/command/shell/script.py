@@ -27,7 +27,7 @@ _HELPERS = frozenset(
 )
 # Programs that can be the job although they are not Python, or are not installed here.
 _KNOWN_JOBS = ("llama-", "vllm", "sglang", "trl", "axolotl", "llamafactory-cli", "tune", "litgpt", "ollama")
-_MOST_CALLS = 500
+_MOST_CALLS, _MOST_SCRIPTS = 500, 30
 
 
 def read_shell(words: Words, context: Context, read: Reader) -> Command | None:
@@ -44,6 +44,9 @@ def read_shell(words: Words, context: Context, read: Reader) -> Command | None:
         file = context.absolute(rest[0])
         file = file if os.path.exists(file) else context.which(rest[0]) or file
         context.read.append(file)
+    context.scripts.append(file or "")
+    if len(context.scripts) > _MOST_SCRIPTS:
+        raise InputError(f"runs more than {_MOST_SCRIPTS} shell scripts, which is too many to follow", key="command")
     text = read_text(file, MIB) if file else (inline or "").replace("\r\n", "\n")
     requested = (slurm.directives(text, file) if file else ()) + (_without_wrap(options) if is_batch else ())
     if requested or is_batch:
@@ -52,7 +55,7 @@ def read_shell(words: Words, context: Context, read: Reader) -> Command | None:
         context.folder = context.absolute((is_batch and slurm.read_options(requested).value("D", "chdir")) or ".")
 
     calls = Shell(context.fork(), rest[0] if rest else words[0], rest[1:]).calls_in(text, file)
-    commands = [command for call in calls[-_MOST_CALLS:] if (command := _job(call, rest[1:], context, read))]
+    commands, unread = _jobs(calls[-_MOST_CALLS:], rest[1:], context, read)
     if not commands:
         return None
     # `python -c` is mostly a one-line check or report beside the job.
@@ -60,7 +63,27 @@ def read_shell(words: Words, context: Context, read: Reader) -> Command | None:
     last = commands[-1]
     flat = [one for command in commands for one in (*command.earlier, replace(command, earlier=()))]
     others = {command.words: command for command in flat if command.words != last.words}
-    return replace(last, earlier=tuple(others.values()))
+    return replace(last, earlier=tuple(others.values()), notes=(*last.notes, *unread))
+
+
+def _jobs(calls: list[Call], arguments: Words, outer: Context, read: Reader) -> tuple[list[Command], list[str]]:
+    """The calls that can be jobs, and notes on earlier ones that could not be read. A later one is an error."""
+    commands: list[Command] = []
+    errors: list[InputError] = []
+    notes: list[str] = []
+    for call in calls:
+        try:
+            command = _job(call, arguments, outer, read)
+        except InputError as error:
+            errors.append(error)
+        else:
+            if command:
+                commands.append(command)
+                notes += [f"an earlier line of the script was passed over: {error}" for error in errors]
+                errors.clear()
+    if errors:
+        raise errors[-1]
+    return commands, notes
 
 
 def _shell_options(words: Words) -> Options:
@@ -86,8 +109,8 @@ def _job(call: Call, arguments: Words, outer: Context, read: Reader) -> Command 
     try:
         command = read(call.words, context) if call.words[0] else None
     except InputError as error:
-        if error.file == context.absolute(call.words[-1]) or "not followed by" in error.problem:
-            return None  # A script that an earlier line would have made, or `env` by itself.
+        if "not followed by" in error.problem:
+            return None  # As when `env` lists the variables, or `exec` only redirects.
         if error.file or not source:
             raise
         problem = error.problem.replace(f"'{UNKNOWN}'", "a value that is known only when the script runs")

@@ -82,6 +82,11 @@ class Sandbox:
             self._process.stdin.write(json.dumps(order).encode() + b"\n")
             self._process.stdin.flush()
 
+    def wait(self, seconds: float) -> None:
+        """Give the program this long to end by itself."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+
     def close(self) -> None:
         if self._facts is not None:
             return

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -23,7 +24,9 @@ def install(session: Session) -> None:
         return
     _fake_groups(session)
     _fake_objects()
+    _follow_reductions(session.device)
     _follow_reducer(session.device)
+    _skip_sharded_checkpoints()
     _notice_unlike_ranks(session)
     # Its kernels exist only for CUDA. It keeps what batch norm keeps, and a few numbers for each channel.
     torch.nn.modules.batchnorm.sync_batch_norm = SimpleNamespace(
@@ -36,6 +39,7 @@ def install(session: Session) -> None:
 def _fake_groups(session: Session) -> None:
     c10d = dist.distributed_c10d
     replaces(c10d, "is_nccl_available", dist)(lambda _: True)
+    c10d.default_pg_nccl_timeout = c10d.default_pg_timeout
     replaces(c10d, "monitored_barrier", dist)(lambda *_, **__: None)
     replaces(c10d, "_store_based_barrier")(lambda *_, **__: None)
     # A store would wait for the other ranks.
@@ -78,13 +82,36 @@ def _fake_groups(session: Session) -> None:
                 session.communicators.append(size)
         return group, store
 
-    @replaces(c10d, "all_reduce", dist)
-    def _(reduce: Any, tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, *args: Any, **kwargs: Any) -> Any:
-        work = reduce(tensor, op, group, *args, **kwargs)
-        # Counts of samples and of ranks are summed, and then checked or used as sizes.
-        if op == dist.ReduceOp.SUM and tensor.dtype != torch.bool and session.device.known(tensor):
-            tensor.detach().mul_(max(1, dist.get_world_size(group)))
-        return work
+
+def _follow_reductions(device: Any) -> None:
+    """The fake backend's all-reduce has no result, which DDP and its hooks wait for."""
+
+    def all_reduce(tensors: Any, group: Any, operation: Any, *_: Any) -> Any:
+        for tensor in tensors:
+            # Counts of samples and of ranks are summed, and then checked or used as sizes.
+            if operation.op() == int(dist.ReduceOp.SUM) and tensor.dtype != torch.bool and device.known(tensor):
+                tensor.mul_(dist.ProcessGroup.unbox(group).size())
+        future: Any = torch.futures.Future()
+        future.set_result(tensors)
+        return tensors, torch._C._distributed_c10d._create_work_from_future(future).boxed()
+
+    device.rules["c10d::allreduce_"] = all_reduce
+
+
+def _skip_sharded_checkpoints() -> None:
+    """These need every rank's shards. They are copied to and from tensors that exist, so they take no GPU memory."""
+
+    def save(_: Any, state_dict: Any, storage_writer: Any, *__: Any, **___: Any) -> Any:
+        os.makedirs(getattr(storage_writer, "path", "."), exist_ok=True)
+        return sys.modules["torch.distributed.checkpoint.metadata"].Metadata({})
+
+    after_import(
+        "torch.distributed.checkpoint.state_dict_saver", lambda module: replaces(module, "_save_state_dict")(save)
+    )
+    after_import(
+        "torch.distributed.checkpoint.state_dict_loader",
+        lambda module: replaces(module, "_load_state_dict")(lambda *_, **__: None),
+    )
 
 
 def _fake_objects() -> None:

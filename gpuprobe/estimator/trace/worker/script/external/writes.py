@@ -11,6 +11,7 @@ import errno
 import functools
 import io
 import os
+import pathlib
 import shutil
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,6 +22,8 @@ from .patching import replaces
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _KERNEL_FOLDERS = ("/proc/", "/sys/", "/dev/")
 _ORIGINALS = "lstat stat open listdir scandir mkdir rmdir unlink rename symlink readlink"
+# Before Python 3.11, pathlib keeps its own references to the functions of `os`.
+_PATHLIB_ACCESSOR = getattr(pathlib, "_NormalAccessor", None)
 
 
 def _error(code: int, path: Any) -> OSError:
@@ -166,10 +169,8 @@ def _replace(name: str, function: Callable[..., Any]) -> None:
     for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
         if original in supported:
             supported.add(getattr(os, name))
-    # Before Python 3.11, pathlib keeps its own references.
-    if accessor := getattr(__import__("pathlib"), "_NormalAccessor", None):
-        if getattr(accessor, name, None) is original:
-            setattr(accessor, name, getattr(os, name))
+    if getattr(_PATHLIB_ACCESSOR, name, None) is original:
+        setattr(_PATHLIB_ACCESSOR, name, getattr(os, name))
 
 
 def _rename_or_copy(rename: Any, src: Any, dst: Any, **options: Any) -> None:
@@ -239,9 +240,10 @@ def _redirect(layer: _Layer) -> None:
             options["opener"] = lambda path, flags: os.open(path, flags, 0o666)
         return original(file, mode, *args, **options)
 
-    builtins.open = io.open = functools.partial(open_file, io.open)  # type: ignore[assignment]
-    if accessor := getattr(__import__("pathlib"), "_NormalAccessor", None):
-        accessor.open = io.open if getattr(accessor.open, "__module__", "") in ("io", "_io") else os.open
+    redirected = functools.partial(open_file, io.open)
+    for place in (builtins, io, _PATHLIB_ACCESSOR):
+        if getattr(place, "open", None) is redirected.args[0]:
+            place.open = redirected  # type: ignore[union-attr]
 
 
 def _redirect_libraries(layer: _Layer) -> None:

@@ -1,0 +1,125 @@
+"""One rank on a fake process group."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from gpuprobe.units import MIB
+
+MODEL = """
+import gc, json, os, torch, torch.distributed as dist
+from torch import nn
+
+def model():
+    return nn.Sequential(*[nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 1024)) for _ in range(4)])
+
+def train(net, device):
+    optimizer = torch.optim.AdamW(net.parameters(), foreach=True)
+    for _ in (1, 2, 3):
+        net(torch.randn(256, 1024, device=device)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return optimizer
+"""
+WEIGHTS = 8 * (1024 * 1024 + 1024) * 4
+DDP = """
+def rank_main(rank, ranks):
+    gpu = torch.cuda.is_available()
+    dist.init_process_group("nccl" if gpu else "gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=ranks)
+    device = f"cuda:{rank}" if gpu else "cpu"
+    run = lambda: train(nn.parallel.DistributedDataParallel(model().to(device)), device)
+    if gpu:
+        return run()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    profile.export_chrome_trace(f"rank{rank}.json")
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(rank_main, args=(2,), nprocs=2, start_method="fork")
+"""
+SHARDED = """
+from torch.distributed import checkpoint, device_mesh, fsdp
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook, fp16_compress_hook
+from torch.distributed.tensor import parallel
+
+dist.init_process_group("nccl", device_id=torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+count, gathered = torch.ones(1, device="cuda"), [None] * 4
+dist.all_reduce(count)
+dist.all_gather_object(gathered, "rank")
+assert (dist.get_backend(), count.item(), gathered) == ("nccl", 4, ["rank"] * 4)
+
+def ddp(**options):
+    net = nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(model(), nn.BatchNorm1d(1024)))
+    return nn.parallel.DistributedDataParallel(net.cuda(), device_ids=[0], **options)
+
+def compressed():
+    net = ddp(find_unused_parameters=True)
+    net.register_comm_hook(None, fp16_compress_hook)
+    return net
+
+def fsdp1():
+    return fsdp.FullyShardedDataParallel(model(), auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy({nn.Linear}), device_id=0)
+
+def fsdp2():
+    net = model()
+    for block in net:
+        fsdp.fully_shard(block)
+    checkpoint.save(net.state_dict(), checkpoint_id="saved")
+    return fsdp.fully_shard(net)
+
+def tensor_parallel():
+    mesh, net = device_mesh.init_device_mesh("cuda", (2, 2), mesh_dim_names=("data", "tensor")), model().cuda()
+    for block in net:
+        parallel.parallelize_module(block, mesh["tensor"], {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()})
+    return net
+
+train(model().cuda(), "cuda")  # cuBLAS takes its workspaces.
+held, kept = {}, []
+for make in (ddp, compressed, fsdp1, fsdp2, tensor_parallel):
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    kept += [net := make(), train(net, "cuda")]
+    held[make.__name__] = torch.cuda.memory_allocated() - before
+print("held", json.dumps(held))
+"""
+
+
+def test_ddp_under_spawn_matches_a_real_gloo_run(dry_run, folder, monkeypatch):
+    estimate, _ = dry_run(MODEL + DDP)
+    assert "rank 0 of 2" in " ".join(estimate.assumptions)
+    assert "NCCL buffers" in estimate.breakdown
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    subprocess.run([sys.executable, "train.py"], check=True, capture_output=True)
+    events = json.loads((folder / "rank0.json").read_text())["traceEvents"]
+    real = max(event["args"]["Total Allocated"] for event in events if event.get("name") == "[memory]")
+    assert estimate.tensor_peak_bytes - estimate.breakdown.get("workspaces", 0) == pytest.approx(real, rel=0.03)
+
+
+def test_each_kind_of_parallelism_keeps_its_share(dry_run):
+    _, output = dry_run(MODEL + SHARDED, "torchrun --nproc-per-node 4 train.py")
+    held = json.loads(next(line for line in output if line.startswith("held")).removeprefix("held"))
+    # Between steps there are the weights and Adam's two moments, and under DDP the buckets.
+    shares = {"ddp": 4, "compressed": 4, "fsdp1": 3 / 4, "fsdp2": 3 / 4, "tensor_parallel": 3 / 2}
+    assert held == {name: pytest.approx(share * WEIGHTS, abs=MIB) for name, share in shares.items()}
+
+
+def test_ranks_that_the_script_starts_itself(dry_run, folder):
+    (folder / "other.py").write_text("import sys; sys.exit('cuda' in sys.argv)")
+    script = """
+        import multiprocessing, os, subprocess, sys, torch
+
+        def work(rank):
+            print("rank", rank)
+            torch.empty(2**20, device=rank)
+
+        ranks = [multiprocessing.Process(target=work, args=(rank,)) for rank in (0, 1, 2)]
+        [each.start() for each in ranks], [each.join() for each in ranks]
+        assert subprocess.call([sys.executable, "-c", "exit(1)"], env=os.environ | {"LOCAL_RANK": "1"}) == 0
+        subprocess.run([sys.executable, "other.py"])
+    """
+    estimate, output = dry_run(script)
+    assert [line for line in output if line.startswith("rank")] == ["rank 0"]
+    assert estimate.tensor_peak_bytes == 4 * MIB
+    assert estimate.unmodelled == ("other.py, which the script runs in another process",)
