@@ -97,6 +97,9 @@ class HollowDevice(TorchDispatchMode):  # type: ignore[misc]
     def known(self, tensor: Any) -> bool:
         return self.ledger.block(tensor).known
 
+    def _all_known(self, tensors: list[Any]) -> bool:
+        return all(map(self.known, tensors))
+
     def read(self, operation: str, tensor: Any, *, guarded: bool = False) -> bool:
         """Whether Python may trust what it reads from `tensor`. Set-up code may read anything: it takes no memory.
 
@@ -150,10 +153,10 @@ class HollowDevice(TorchDispatchMode):  # type: ignore[misc]
     def _run(self, op: Any, kind: Kind, args: Any, kwargs: Any, tensors: list[Any]) -> Any:
         if kind.name in _RESIZES:
             return self._resize(args[0], Layout.of(op(*as_meta(args), **kwargs)))
-        if any(each not in (None, torch.strided) for each in (kwargs.get("layout"), *(x.layout for x in tensors))):
+        if kwargs.get("layout") not in (None, torch.strided) or any(each.layout != torch.strided for each in tensors):
             raise Untraceable(kind.name, "sparse tensors take memory according to their values")
         blind = kind.name in values.BLIND and not (tensors and tensors[0].requires_grad and kind.name == "zeros_like")
-        known = kind.name not in values.NOISE and all(map(self.known, tensors[1:] if blind else tensors))
+        known = kind.name not in values.NOISE and self._all_known(tensors[1:] if blind else tensors)
         if kind.writes:
             return self._write(op, kind, args, kwargs, known)
         if not kind.returns_tensors:

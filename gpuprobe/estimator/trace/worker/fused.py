@@ -93,6 +93,10 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
         return *gradients, bias_gradient, None, None
 
 
+def flash_attention(query: Any, key: Any, value: Any) -> Any:
+    return _Attention.apply(query, key, value, None, True, False)
+
+
 def _attention(
     query: Any,
     key: Any,

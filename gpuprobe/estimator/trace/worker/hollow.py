@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -31,9 +32,7 @@ class Layout(NamedTuple):
     @property
     def span(self) -> int:
         """Elements from the first to the last."""
-        if 0 in self.shape:
-            return 0
-        return 1 + sum((size - 1) * self.strides[axis] for axis, size in enumerate(self.shape))
+        return _span(self.shape, self.strides)
 
     @property
     def nbytes(self) -> int:
@@ -43,13 +42,16 @@ class Layout(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=_META)
 
 
+@cache
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 0 if 0 in shape else 1 + sum((size - 1) * strides[axis] for axis, size in enumerate(shape))
+
+
 def hollow(layout: Layout) -> tuple[Any, mmap.mmap]:
     """A tensor that reads as zeros, and the region under it, which lives as long as the tensor's storage."""
-    tensor = torch.empty(0, dtype=layout.dtype, device="cpu")
-    # An empty tensor gets a byte, so that it too has an address of its own.
-    region = mmap.mmap(-1, layout.nbytes or 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
-    storage = torch.frombuffer(region, dtype=torch.uint8).untyped_storage()
-    return tensor.set_(storage, 0, layout.shape, layout.strides), region
+    # An empty tensor gets one element, so that it too has an address of its own.
+    region = mmap.mmap(-1, layout.nbytes or layout.dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    return torch.frombuffer(region, dtype=layout.dtype).as_strided_(layout.shape, layout.strides), region
 
 
 def leaves(value: Any, kind: Any = torch.Tensor) -> Iterator[Any]:
@@ -83,14 +85,14 @@ def as_meta(value: Any) -> Any:
 
 
 def _signature(value: Any) -> Any:
+    if type(value) in _SCALARS:
+        # 1, 1.0 and True are equal, but promote differently.
+        return type(value), value
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, (tuple, list)):
         return tuple(map(_signature, value))
-    if isinstance(value, torch.Generator):
-        return None
-    # 1, 1.0 and True are equal, but promote differently.
-    return type(value), value
+    return None if isinstance(value, torch._C.Generator) else value
 
 
 _known_layouts: dict[Any, Any] = {}

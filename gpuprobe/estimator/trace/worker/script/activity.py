@@ -170,14 +170,14 @@ class Activity:
 
     def _begin_step(self, optimizer: Any, *_: Any) -> None:
         self._stepping += 1
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                self._ledger.count_as(weight.grad, "gradients")
         if self._ledger.used_on_gpus:
             self.enter("optimizer")
 
     def _end_step(self, optimizer: Any, *_: Any) -> None:
         self._stepping = max(0, self._stepping - 1)
-        for group in optimizer.param_groups:
-            for weight in group["params"]:
-                self._ledger.count_as(weight.grad, "gradients")
         for value in leaves(list(optimizer.state.values())):
             self._ledger.count_as(value, "optimizer state")
         if not self._stepping:

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .. import values
 from ..device import FROM_HOST, HollowDevice, Kind
 from ..hollow import Layout, convert, leaves
-from . import bounds, collectives, plausible
+from . import bounds, collectives, plausible, sparse
 from .ledger import HOST, ScriptLedger, is_wrapper, plain_tensors
 
 # A call that names no device puts its result where its operands are.
@@ -90,8 +90,13 @@ class ScriptDevice(HollowDevice):
 
     def known(self, tensor: Any) -> bool:
         with torch._C.DisableTorchFunction():
-            blocks = map(self.ledger.find, plain_tensors(tensor))
-            return all(not block or block.known for block in blocks) or not tensor.numel()
+            return self._all_known(plain_tensors(tensor))
+
+    def _all_known(self, tensors: list[Any]) -> bool:
+        for tensor in tensors:
+            if (block := self.ledger.find(tensor)) and not block.known and tensor.numel():
+                return False
+        return True
 
     def forget(self, tensor: Any) -> None:
         """Makes the tensor's values unknown."""
@@ -153,6 +158,11 @@ class ScriptDevice(HollowDevice):
     def _route(self, op: Any, kind: Kind, args: Any, kwargs: Any, tensors: list[Any]) -> Any:
         if op.namespace == "c10d":
             return collectives.run(self, op, args, kwargs)
+        if kind.name in sparse.BUILDERS or any(tensor.is_sparse for tensor in tensors):
+            result = sparse.run(self, op, kind, args, kwargs)
+            if result is not NotImplemented:
+                return result
+            tensors += [part for tensor in tensors if tensor.is_sparse for part in plain_tensors(tensor)]
         blocks = [self.ledger.find(tensor) for tensor in tensors]
         source = next((block.gpu for block in blocks if block and block.gpu is not HOST), HOST)
         gpu = self._destination(kind, kwargs, source, bool(tensors))
@@ -188,6 +198,8 @@ class ScriptDevice(HollowDevice):
             return call.target
         if has_operands and kind.name not in FROM_HOST:
             return source
+        if call.name in ("tensor", "as_tensor"):
+            return HOST
         # A kernel or a gradient formula is making a tensor beside those of the call.
         return next((gpu for gpu in map(self.gpu_of, leaves(call.arguments)) if gpu is not HOST), HOST)
 
@@ -234,11 +246,11 @@ class ScriptDevice(HollowDevice):
                 self.forget(output)
         if not ledger.block(outputs[0]).known:
             plausible.fill(op, kind, args, kwargs, tensors, outputs, ledger)
-        if ledger.extensions and kind.name in ("cat", "stack", "_to_copy"):
+        if ledger.extensions and kind.name in ("cat", "stack"):
             # In a full run, the pieces that were skipped would be joined too.
             pieces = {block.index for block in map(ledger.find, tensors) if block} & ledger.extensions.keys()
             joined = ledger.block(outputs[0]).index
-            if pieces and joined is not None and kind.name != "_to_copy":
+            if pieces and joined is not None:
                 ledger.extend(joined, sum(ledger.sizes[ledger.extensions[piece]] for piece in pieces))
 
     def _answer(self, op: Any, kind: Kind, args: Any, kwargs: Any, known: bool) -> Any:

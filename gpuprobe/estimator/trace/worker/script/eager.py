@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ..fused import flash_attention
+from .imports import after_import
 from .session import Session
 
 # Allowance: fused kernels keep fewer activations, and recompiling or CUDA graphs can hold more.
@@ -37,3 +39,17 @@ def install(session: Session) -> None:
 
     torch.compile = compile_nothing
     torch.jit._state.disable()
+    after_import("torch.nn.attention.flex_attention", _fuse_flex_attention)
+
+
+def _fuse_flex_attention(module: Any) -> None:
+    """It exists to be compiled, and then allocates as flash attention does."""
+
+    def flex_attention(query: Any, key: Any, value: Any, *_: Any, **options: Any) -> Any:
+        output = flash_attention(query, key, value)
+        if not (options.get("return_lse") or options.get("return_aux")):
+            return output
+        row_sums = query.new_empty(query.shape[:3], dtype=torch.float32)
+        return output, module.AuxOutput(row_sums, row_sums) if options.get("return_aux") else row_sums
+
+    module.flex_attention = flex_attention

@@ -142,12 +142,17 @@ def is_wrapper(tensor: Any) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def sparse_parts(tensor: Any) -> list[Any]:
+    with torch._C._DisableTorchDispatch():
+        return [tensor._indices(), tensor._values()]
+
+
 def plain_tensors(tensor: Any) -> list[Any]:
     """The tensors that hold this one's data."""
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return plain_tensors(torch._C._functorch.get_unwrapped(tensor))
     if not is_wrapper(tensor):
-        return [tensor]
+        return sparse_parts(tensor) if tensor.is_sparse else [tensor]
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else vars(tensor)
     inner = [getattr(tensor, name) for name in names]
     return [plain for each in inner if isinstance(each, torch.Tensor) for plain in plain_tensors(each)]

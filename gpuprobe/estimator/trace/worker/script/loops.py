@@ -14,7 +14,8 @@ from .session import Session
 
 # A list this short names different things to do, such as models or image sizes, and is run whole.
 _LONGEST_LIST = 16
-# The optimizer's state appears in the first step. The second holds everything, and the third shows what it kept.
+# The optimizer's state appears in the first step. The second holds everything, and the third shows what it kept,
+# unless the second has left the memory as it found it.
 _TURNS = 3
 _TURNS_WHEN_REPEATED = 2
 # Budgets, in operations on tensors, of which a dry run does about ten thousand a second. Every loop gets the first.
@@ -106,7 +107,8 @@ class Loop:
     def _has_shown_all(self) -> bool:
         marks, stretches = self._marks, self._stretches()
         spent = marks[-1].operations - marks[0].operations
-        quick = self.holds_training_loop or (self._is_repeat and self.trains)
+        is_level = self.has_loader and len(stretches) > 2 and stretches[-1].used == stretches[-2].used
+        quick = self.holds_training_loop or is_level or (self._is_repeat and self.trains)
         if len(stretches) <= (_TURNS_WHEN_REPEATED if quick else _TURNS) or stretches[-1] is not marks[-1]:
             return False
         if 0 < spent < _FEW_OPERATIONS and not self._is_repeat and len(marks) <= _MOST_TURNS_FOR_BRANCHES:

@@ -10,9 +10,9 @@ from typing import Any
 from .imports import after_import
 from .loaders import Loaders
 
-# Evaluation and saving come after this step, when the optimizer's state exists and a step is still to follow.
+# Evaluation and saving come after this step, which is the first to hold the optimizer's state throughout.
 _EVALUATED_STEP = 2
-# Of a step's micro-batches, these first ones and the last are run. The others would repeat the second.
+# Of a step's micro-batches, the first and the last are run. The others would be like the last.
 _MICRO_BATCHES = 2
 
 
@@ -70,7 +70,7 @@ def _shorten_trainer(loaders: Loaders, module: Any) -> None:
         if not callback:
             return training_step(trainer, *args, **kwargs)
         callback.micro_batches += 1
-        if callback.micro_batches <= _MICRO_BATCHES or trainer.accelerator.sync_gradients:
+        if callback.micro_batches < _MICRO_BATCHES or trainer.accelerator.sync_gradients:
             callback.loss = training_step(trainer, *args, **kwargs)
         return callback.loss
 
