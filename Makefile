@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-gpu accuracy test-cluster bench soak dashboards docs picture dev
+.PHONY: demo test lint test-gpu accuracy test-cluster bench soak dashboards docs dev
 
 demo: .venv/.base
 	@$(BIN)/python scripts/demo.py
@@ -35,11 +35,9 @@ dashboards: dev
 
 docs: .venv/.base
 	$(BIN)/python -m gpuprobe.job.json_schema >docs/job.schema.json
+	$(BIN)/python -m gpuprobe.job.reference docs/jobs.md
 	$(BIN)/python -m gpuprobe.serve.reference docs/metrics.md
 	$(BIN)/python scripts/reference.py >docs/commands.md
-
-picture: .venv/.base
-	$(BIN)/python scripts/picture.py
 
 dev: .venv/.dev
 	@scripts/install-packages

@@ -101,7 +101,7 @@ def preflight(
 
     Args:
         job: A job file, a model, or a mapping of job keys, such as `{"command": ["python", "train.py"]}`.
-        gpu: Judge a what-if card, given by its name or its usable memory.
+        gpu: A what-if card, by its name or its usable memory. `plan` takes several.
         free: The free memory of each what-if card, in bytes or as text such as `"12GiB"`.
         host_memory: The what-if host's RAM.
         snapshot: Judge this snapshot, or the file that holds one.

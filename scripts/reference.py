@@ -1,10 +1,14 @@
 """`make docs`: prints docs/commands.md from the commands' own definitions."""
 
+import inspect
+import re
+
 import click
 
+import gpuprobe
 from gpuprobe.cli.main import COMMANDS, group
 
-INTRODUCTION = """# Commands
+INTRODUCTION = """# Commands and Python functions
 
 This page is generated from the code. `gpuprobe COMMAND --help` says more, and gives examples.
 """
@@ -29,7 +33,18 @@ def page() -> str:
         parts.append(f"## {name} {usage}".strip() + "\n")
         parts.append(command.get_short_help_str(200) + f" It also takes {', '.join(shared)}." * bool(shared) + "\n")
         parts += ["\n".join(["| option | effect |", "|---|---|", *own]) + "\n"] * bool(own)
-    return "\n".join(parts)
+    return "\n".join([*parts, python_section()])
+
+
+def python_section() -> str:
+    """Each function's signature, and then each argument once, from the docstrings."""
+    lines, arguments = ["## Python\n"], {}
+    for function in (gpuprobe.devices, gpuprobe.preflight, gpuprobe.estimate, gpuprobe.plan):
+        lines.append(f"- `gpuprobe.{function.__name__}({', '.join(inspect.signature(function).parameters)})`")
+        for name, text in re.findall(r"(?m)^    (\w+): (.*)", inspect.getdoc(function) or ""):
+            arguments.setdefault(name, text)
+    rows = (f"| `{name}` | {text} |" for name, text in arguments.items())
+    return "\n".join([*lines, "", "| argument | meaning |", "|---|---|", *rows, ""])
 
 
 if __name__ == "__main__":

@@ -159,20 +159,28 @@ class _Adviser:
         device, made_up = self._search.device, self._host.origin == "what-if"
         if device.parent_uuid or (self._slow and (self._job.world_size == 1 or self._largest_batch(self._base))):
             return  # The slices of a card cannot be joined, and a command with no launcher cannot be spread.
-        here, taken = sum(other.name == device.name for other in self._host.devices), self._job.world_size
+        here = sum(other.name == device.name for other in self._host.devices)
+        if not made_up and (change := self._spread(self._search, here, at_most=here)):
+            yield from _suggestions(self._search, [change])
+            return
         card = device if made_up else idle(device)
-        imagined = self._search.elsewhere(lambda job: [host_of(card, job.gpus or 1, self._host.host_memory)])
-        where = (
-            "" if made_up else f"; this host cannot offer that now, and each GPU is taken to be an idle {device.name}"
-        )
-        places = [] if made_up else [(self._search, here, "")]
-        for others in self._smaller_ranks():
-            for search, per_host, remark in (*places, (imagined, max(GPUS_PER_HOST, here), where)):
-                one_host = search is not imagined
-                if layout := fewest_gpus(search, per_host, more_than=taken, one_host=one_host, others=others.settings):
-                    summary = "; ".join(filter(None, (layout.summary, others.summary))) + remark
-                    yield from _suggestions(search, [Change(layout.settings, summary)])
-                    return
+        search = self._search.elsewhere(lambda job: [host_of(card, job.gpus or 1, self._host.host_memory)])
+        if change := self._spread(search, max(GPUS_PER_HOST, here), at_most=math.inf):
+            remark = (
+                "" if made_up else f"this host cannot offer that now, and each GPU is taken to be an idle {device.name}"
+            )
+            yield from _suggestions(search, [change | Change({}, remark)])
+
+    def _spread(self, search: Search, per_host: int, *, at_most: float) -> Change | None:
+        """Keeps each rank as it is unless that takes over twice the cards that the smallest ranks would."""
+        fewest = partial(fewest_gpus, search, per_host, more_than=self._job.world_size)
+        *larger, smallest = self._smaller_ranks()
+        if (least := fewest(at_most=at_most, others=smallest.settings)) is None:
+            return None
+        for others in larger:
+            if layout := fewest(at_most=min(at_most, 2 * least.total), others=others.settings):
+                return Change(layout.settings, layout.summary) | Change({}, others.summary)
+        return Change(least.settings, least.summary) | Change({}, smallest.summary)
 
     def _smaller_ranks(self) -> Iterator[Change]:
         """More cards share out a model's states, but each still holds its own batch, so that may have to shrink too."""

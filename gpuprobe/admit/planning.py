@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from msgspec.structs import asdict, replace
@@ -89,8 +90,9 @@ def _plan_card(variants: Variants, device: Device, count: int, ram: HostMemory |
     search = Search(variants, Question(job, variants.footprint, Policy(strict=strict), None, {}), device, hosts_for)
     limits = asdict(_limits(search, {}))
     # The slices of a card cannot be joined.
-    per_host = 1 if device.parent_uuid else max(count, job.gpus or 1, GPUS_PER_HOST)
-    layout = fewest_gpus(search, per_host, one_host=bool(device.parent_uuid))
+    layout = fewest_gpus(
+        search, max(count, job.gpus or 1, GPUS_PER_HOST), at_most=1 if device.parent_uuid else math.inf
+    )
     if layout is None:
         return CardPlan(name=device.name, free_bytes=device.available_bytes, **limits)
     changed = variants.changed(layout.settings)

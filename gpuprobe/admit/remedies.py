@@ -52,8 +52,11 @@ def _for_training(job: Job, half: str) -> Iterator[list[Change]]:
     if job.optimizer in (None, "adam", "adamw"):
         yield [Change({"optimizer": "adamw-8bit"}, "keep the optimizer's state in 8 bits")]
     if "optimizer" not in job.offload and job.lora is None and job.optimizer != "none":
-        stage = {} if job.sharding in (*_STAGES, "fsdp") else sharded(job, "zero2")
-        yield [Change(stage | {"offload": [*job.offload, "optimizer"]}, "keep the optimizer in host memory")]
+        usual = {} if job.sharding in (*_STAGES, "fsdp") else sharded(job, "zero2")
+        ways = [usual] + [sharded(job, "zero3")] * (job.sharding not in ("zero3", "fsdp"))
+        yield [
+            Change(way | {"offload": [*job.offload, "optimizer"]}, "keep the optimizer in host memory") for way in ways
+        ]
     if job.precision != f"pure-{half}":
         autocast = [Change({"precision": f"amp-{half}"}, f"compute in {half}")] * (job.precision in _WHOLE_PRECISION)
         # Training in fp16 alone underflows, so only frozen weights are moved to it.

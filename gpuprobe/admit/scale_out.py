@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -37,7 +38,7 @@ class Layout(NamedTuple):
 
 
 def fewest_gpus(
-    search: Search, per_host: int, *, more_than: int = 0, one_host: bool = False, others: Settings | None = None
+    search: Search, per_host: int, *, more_than: int = 0, at_most: float = math.inf, others: Settings | None = None
 ) -> Layout | None:
     """Counts go up by one GPU within a host, and then by whole hosts. None when no count fits.
 
@@ -49,7 +50,7 @@ def fewest_gpus(
         return as_given if not more_than and search.fits({}) else None
     most_hosts = _MOST_HOSTS_TRAINING if job.trains and not search.variants.slow else _MOST_HOSTS_SERVING
     shapes = [(gpus, 1) for gpus in range(1, per_host + 1)] + [(per_host, n) for n in range(2, most_hosts + 1)]
-    shapes = [(gpus, nodes) for gpus, nodes in shapes if gpus * nodes > more_than and (nodes == 1 or not one_host)]
+    shapes = [(gpus, nodes) for gpus, nodes in shapes if more_than < gpus * nodes <= at_most]
     if (shape := _first_fitting(search, shapes, others or {})) is None:
         return None
     return next(layout for layout in _layouts(search, *shape, others or {}) if search.fits(layout.settings))
@@ -88,6 +89,9 @@ def _layouts(search: Search, gpus: int, nodes: int, others: Settings) -> Iterato
     settings: Settings = others | {"gpus": gpus} | ({"nodes": nodes} if nodes > 1 or (job.nodes or 1) > 1 else {})
     if search.variants.footprint.method in ("command", "serving"):
         changed = search.variants.changed(settings) or job
+        if not job.is_command:  # In a job file, more GPUs with no split would mean more replicas.
+            split = {key: getattr(changed, key) for key in ("tensor_parallel", "pipeline_parallel")}
+            settings |= {key: count for key, count in split.items() if (count or 1) != (getattr(job, key) or 1)}
         yield Layout(gpus, nodes, settings, _parallelism(changed.tensor_parallel, changed.pipeline_parallel))
     elif not job.trains and "tensor_parallel" in keys:
         stages = {"pipeline_parallel": nodes} if nodes > 1 or job.pipeline_parallel else {}
