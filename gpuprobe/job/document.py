@@ -64,6 +64,7 @@ def read_document(path: str | os.PathLike[str]) -> Document:
 
 
 def parse_document(text: str, file: str) -> Document:
+    has_tabs = "\n\t" in text and "\n " in text
     # YAML forbids tabs as indentation, but JSON is full of them and people type them.
     text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(8), text.translate(_LOOKALIKES))
     text = re.sub(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", r"\1\2", text, flags=re.DOTALL)  # Pasted with its Markdown fence.
@@ -75,7 +76,8 @@ def parse_document(text: str, file: str) -> Document:
         return _Builder(events, file, max(LARGEST_DOCUMENT, len(text)), hides_bytes=hidden != text).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
-        raise InputError(f"not valid YAML or JSON: {error.problem}", file=file, line=line) from None
+        hint = "; tabs and spaces may be mixed in its indentation" if has_tabs else ""
+        raise InputError(f"not valid YAML or JSON: {error.problem}{hint}", file=file, line=line) from None
     except (yaml.YAMLError, UnicodeError):
         raise InputError("not a text file: it holds control characters", file=file) from None
 

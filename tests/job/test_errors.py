@@ -40,6 +40,7 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}, *
         ("", 1, None, "is empty"),
         ("memory:12GiB", 1, None, "`key: value`"),
         ("memory: 1G\n  gpus: [", 2, None, "not valid YAML"),
+        ("lora:\n\trank: 1\n  dropout: 0", 3, None, "tabs and spaces"),
         ("memory: 1G\n---\nmemory: 2G", 3, None, "second document"),
         pytest.param("a: " + "[" * 5000, 1, None, "nest", id="deep"),
         pytest.param(ALIAS_BOMB, 10, None, "aliases", id="alias bomb"),

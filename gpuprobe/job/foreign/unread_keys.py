@@ -84,6 +84,7 @@ _UNMODELLED = (
     _Unmodelled(r"optim_args", "optimizer options, which may change its state", "optimizer"),
     _Unmodelled(r"torch_compile\w*|deepcompile|compile", "compilation, which changes what the backward pass keeps"),
     _Unmodelled(r"\w*fp8\w*", "fp8 training"),
+    _Unmodelled(r"use_asft_loss", "a loss that needs a reference model", adds=True),
     _Unmodelled(r"qat", "simulated quantization, which keeps copies of the weights and inputs", adds=True),
     _Unmodelled(r"\w*(?:context|sequence|expert)_parallel\w*|\w*(?:cp|sp)_size", "sequence or expert parallelism"),
     _Unmodelled(r"dp_replicate_size", "sharding over only some of the GPUs", adds=True),

@@ -17,6 +17,8 @@ from .samples import STEPS, Samples, text_within, words
 
 # Room for the marks that a tokenizer puts round a sample, which would make axolotl drop it as too long.
 _MARKS = 4
+# Larger than the images that a processor with a fixed size or number of tiles lets through.
+_LARGE_IMAGE = 2048
 
 
 def install(samples: Samples) -> None:
@@ -37,7 +39,7 @@ def _patch(samples: Samples, name: str, module: Any) -> None:
     @functools.wraps(prepare)
     def prepare_or_make(cfg: Any, tokenizer: Any, *args: Any, **options: Any) -> Any:
         def synthetic() -> Any:
-            _use_synthetic(samples, cfg, tokenizer)
+            _use_synthetic(samples, cfg, tokenizer, options.get("processor"))
             return prepare(cfg, tokenizer, *args, **options)
 
         return samples.real_or(lambda: prepare(cfg, tokenizer, *args, **options), synthetic)
@@ -45,11 +47,11 @@ def _patch(samples: Samples, name: str, module: Any) -> None:
     setattr(module, name, prepare_or_make)
 
 
-def _use_synthetic(samples: Samples, cfg: Any, tokenizer: Any) -> None:
+def _use_synthetic(samples: Samples, cfg: Any, tokenizer: Any, processor: Any) -> None:
     from axolotl.utils.dict import DictDefault
 
     folder = tempfile.mkdtemp()
-    row, kind = _sample(samples, cfg, tokenizer, folder)
+    row, kind = (_conversation(samples, cfg, processor), "chat_template") if processor else _sample(cfg, tokenizer)
 
     def dataset(name: str, rows: int) -> list[Any]:
         with open(path := os.path.join(folder, f"{name}.jsonl"), "w") as file:
@@ -67,7 +69,7 @@ def _use_synthetic(samples: Samples, cfg: Any, tokenizer: Any) -> None:
     cfg.update(min_sample_len=None, max_steps=cfg.max_steps or STEPS, push_dataset_to_hub=None)
 
 
-def _sample(samples: Samples, cfg: Any, tokenizer: Any, folder: str) -> tuple[dict[str, Any], str | None]:
+def _sample(cfg: Any, tokenizer: Any) -> tuple[dict[str, Any], str | None]:
     """A sample, and the dataset type that reads it."""
     length, method = cfg.sequence_len, getattr(cfg.rl, "value", cfg.rl)
     if method or cfg.reward_model:
@@ -80,19 +82,28 @@ def _sample(samples: Samples, cfg: Any, tokenizer: Any, folder: str) -> tuple[di
         if method in ("dpo", "ipo", "orpo", "simpo"):
             return {"prompt": "A:", "chosen": text, "rejected": text}, None
         raise Untraceable(None, f"the data is not at hand, and the prompts of `rl: {method}` have no length to assume")
-    if cfg.processor_type:
-        return _conversation(samples, cfg, folder), "chat_template"
     cfg.skip_prepare_dataset = False
     # Token 1 is also a class, for a model that labels each token.
     return {"input_ids": [1] * length, "attention_mask": [1] * length, "labels": [1] * length}, None
 
 
-def _conversation(samples: Samples, cfg: Any, folder: str) -> dict[str, Any]:
-    """axolotl leaves these to the model's processor, which cuts nothing."""
-    if not cfg.image_size:
-        raise Untraceable(None, "the data is not at hand, and no `image_size` limits its images")
-    width, height = (cfg.image_size,) * 2 if isinstance(cfg.image_size, int) else cfg.image_size
-    samples.image(width, height).save(path := os.path.join(folder, "image.png"))
+def _conversation(samples: Samples, cfg: Any, processor: Any) -> dict[str, Any]:
+    """A sample with an image. axolotl leaves these to the model's processor, and does not cut them."""
+    if not hasattr(processor, "image_processor"):
+        raise Untraceable(None, "neither the data nor the files of the model's image processor are at hand")
+    size = cfg.image_size or _size_at_limit(processor.image_processor)
+    path = samples.image(*((size, size) if isinstance(size, int) else size))
     question = [{"type": "image", "path": path}, {"type": "text", "text": "A:"}]
     answer = [{"type": "text", "text": words(cfg.sequence_len)}]
     return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
+
+
+def _size_at_limit(image_processor: Any) -> int:
+    """An image size beyond which the processor's output grows no more."""
+    from PIL import Image
+
+    images = (Image.new("RGB", (side, side)) for side in (_LARGE_IMAGE, _LARGE_IMAGE * 5 // 4))
+    large, larger = (image_processor(images=[image], return_tensors="pt")["pixel_values"].shape for image in images)
+    if large != larger:
+        raise Untraceable(None, "the data is not at hand, and no `image_size` limits its images")
+    return _LARGE_IMAGE

@@ -41,7 +41,7 @@ def _patch_loader(samples: Samples, loader: Any) -> None:
             data.dataset = data.dataset and ["train"]
             data.eval_dataset = ["eval"] if data.val_size or data.eval_dataset else None
             data.val_size, data.streaming, data.eval_on_each_dataset = 0.0, False, False
-            data.preprocessing_num_workers = data.tokenized_path = None
+            data.tokenized_path = None
             training.max_steps = training.max_steps if training.max_steps > 0 else STEPS
             loader._get_merged_dataset = lambda names, *_, **__: names and Dataset.from_list([row] * rows[names[0]])
             return load()
@@ -56,8 +56,7 @@ def _image(samples: Samples, template: Any, model: Any, encoders: dict[str, Any]
     if not (getattr(template.mm_plugin, "image_token", None) and encoders.get("processor")):
         return None
     side = math.isqrt(model.image_max_pixels)
-    samples.image(side, side).save(path := os.path.join(tempfile.mkdtemp(), "image.png"))
-    return path
+    return samples.image(side, side)
 
 
 def _sample(samples: Samples, stage: str, length: int, image: str | None) -> dict[str, Any]:

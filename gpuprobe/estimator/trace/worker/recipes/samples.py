@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import os
 import re
+import tempfile
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -31,6 +34,18 @@ def text_within(encoder: Any, tokens: int) -> str:
     return str(encoder.decode(ids[: max(1, tokens)]))
 
 
+@functools.cache
+def _keep_datasets_in_this_process() -> None:
+    """Each worker of a pool would import the tool again, which takes far longer than these few samples do."""
+    from datasets import Dataset
+
+    def alone(method: Any) -> Any:
+        return functools.wraps(method)(lambda *args, **options: method(*args, **{**options, "num_proc": None}))
+
+    for name in ("map", "filter", "save_to_disk"):
+        setattr(Dataset, name, alone(getattr(Dataset, name)))
+
+
 class Samples:
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -55,6 +70,7 @@ class Samples:
             except ValueError as error:
                 if not re.search(_MISSING, str(error)):
                     raise
+        _keep_datasets_in_this_process()
         return synthetic()
 
     def rows(self, batch: int, accumulation: int, *, length: int) -> int:
@@ -62,8 +78,10 @@ class Samples:
         self.session.assume(f"the data is not at hand, so every sample is synthetic and {length} tokens long")
         return int(batch * min(accumulation, 2) * self.session.request["world_size"])
 
-    def image(self, width: int, height: int) -> Any:
+    def image(self, width: int, height: int) -> str:
+        """The path of a blank image."""
         from PIL import Image
 
         self.session.assume(f"each sample has one image, of {width}x{height}")
-        return Image.new("RGB", (width, height))
+        Image.new("RGB", (width, height)).save(path := os.path.join(tempfile.mkdtemp(), "image.png"))
+        return path

@@ -85,7 +85,7 @@ def _use_synthetic(samples: Samples, method: str, options: dict[str, Any]) -> No
     options["train_dataset"] = Dataset.from_list([row] * rows)
     if options.get("eval_dataset") is not None:
         options["eval_dataset"] = Dataset.from_list([row] * args.per_device_eval_batch_size * args.world_size)
-    args.dataset_num_proc = None
+    args.dataset_num_proc = None  # The data may have been at hand, and only the tokenizer missing.
     args.max_steps = args.max_steps if args.max_steps > 0 else STEPS
 
 
