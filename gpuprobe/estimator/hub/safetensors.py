@@ -117,7 +117,10 @@ def _parse_header(header: bytes, data_bytes: int | None, file: str) -> dict[str,
         tensors = {name: _decode_tensor(raw) for name, raw in _decode_entries(header).items() if name != "__metadata__"}
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise InputError(f"has a damaged safetensors header: {error}", file=file) from None
-    for name, tensor in tensors.items():
+    # Experts repeat a few shapes thousands of times.
+    kinds = {(tensor.dtype, tensor.shape, tensor.size_bytes): name for name, tensor in tensors.items()}
+    for name in kinds.values():
+        tensor = tensors[name]
         if not _size_matches(tensor.elements, tensor.size_bytes, tensor.dtype):
             shape = "×".join(map(str, tensor.shape))
             problem = f"{name[:80]!r} has {tensor.size_bytes:,} bytes, which is not {shape} of {tensor.dtype!r}"

@@ -11,7 +11,7 @@ from gpuprobe.estimator.serving.model.spec import Decoder, Part, Weight
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks)\.(\d{1,6})\.")
-_EXPERT = re.compile(r"(?<=experts\.)\d+")
+_EXPERT = re.compile(r"experts\.\d+")
 # Stored, but never loaded: prediction heads for speculative decoding, masks, tables, and speech output.
 _UNLOADED = re.compile(
     r"(?:^|\.)(?:mtp|talker|token2wav|code2wav)[._]|inv_freq$|\.(?:attn|attention)\.(?:masked_)?bias$"
@@ -38,7 +38,7 @@ def checkpoint_weights(tensors: Mapping[str, Tensor], decoder: Decoder) -> tuple
     """The weights that an engine loads. Floating-point ones take its type; the rest stay as they are stored."""
     merged: dict[str, tuple[Tensor, int]] = {}
     for name, tensor in tensors.items():
-        name = _EXPERT.sub("0", name)
+        name = _EXPERT.sub("experts.0", name)
         merged[name] = (tensor, merged[name][1] + 1 if name in merged else 1)
     weights = []
     for name, (tensor, copies) in merged.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -22,8 +23,8 @@ from gpuprobe.job.schema import KEYS
 from gpuprobe.job.spec import Job
 from gpuprobe.snapshot import Device
 
-# Shares that advice tries, in hundredths. Above the first, too little is left for the context and graphs.
-_SHARES = range(97, 4, -1)
+# Shares that advice tries. Above the last, too little is left for the context and graphs.
+_SHARES = [hundredths / 100 for hundredths in range(1, 98)]
 _CONTEXT_STEP = 1024
 
 
@@ -152,10 +153,21 @@ class Server:
 
     def _nearest_share(self, setup: Setup, device: Device) -> float | None:
         """The share nearest to the job's at which the server starts with its stated error to spare, or else at all."""
-        available = device.available_bytes or 0
-        starting = {}
-        for share in (hundredths / 100 for hundredths in _SHARES):
+
+        def side(with_error: bool, share: float) -> int:
+            """-1 for a share that is too small, 1 for one that is too large, and 0 for one that will do."""
             result = self._dialect.allot(replace(setup, fraction=share), device)
-            if not result.refusals and (margin := available - sum(result.parts.values())) >= 0:
-                starting[share] = margin < result.total_error or (result.spare_bytes or 0) < result.cache_error
-        return min(starting, key=lambda share: (starting[share], abs(share - (setup.fraction or 1))), default=None)
+            if result.refusals:
+                return -1 if result.refusals[0].code == "kv_cache" else 1
+            if sum(result.parts.values()) + result.total_error * with_error > (device.available_bytes or 0):
+                return 1
+            return (
+                -1 if with_error and result.spare_bytes is not None and result.spare_bytes < result.cache_error else 0
+            )
+
+        for with_error in (True, False):
+            key = partial(side, with_error)
+            least = bisect.bisect_left(_SHARES, 0, key=key)
+            if shares := _SHARES[least : bisect.bisect_right(_SHARES, 0, least, key=key)]:
+                return min(shares, key=lambda share: abs(share - (setup.fraction or 1)))
+        return None

@@ -107,8 +107,10 @@ class Flags:
 
     def __init__(self, words: Sequence[str], syntax: Syntax, locate: Callable[[str], str]) -> None:
         self._flags = [*_scan(words, syntax)]
+        self._last = {flag.name: flag for flag in self._flags}
         if config := self.text("config"):
             self._flags[:0] = _config_flags(locate(config), syntax)
+            self._last = {flag.name: flag for flag in self._flags}
         # A model's name may follow a flag's own value.
         first = [flag.values[0] for flag in self._flags if not flag.name]
         self.positional = next(iter(first or [flag.values[-1] for flag in self._flags if len(flag.values) > 1]), None)
@@ -116,25 +118,22 @@ class Flags:
         unknown = dict.fromkeys(f.name for f in self._flags if not f.known and not syntax.is_harmless(f.name))
         self.unmodelled = {f"--{name}": syntax.only_adds(name) for name in unknown}
 
-    def _last(self, name: str) -> _Flag | None:
-        return next((flag for flag in reversed(self._flags) if flag.name == name), None)
-
     def error(self, name: str, problem: str) -> InputError:
-        place = flag.place if (flag := self._last(name)) else None
+        place = flag.place if (flag := self._last.get(name)) else None
         return InputError(problem, file=place and place.file, line=place.line if place else None, key=f"--{name}")
 
     def has(self, name: str) -> bool:
-        return self._last(name) is not None
+        return name in self._last
 
     def words(self, name: str) -> tuple[str, ...]:
-        return flag.values if (flag := self._last(name)) else ()
+        return flag.values if (flag := self._last.get(name)) else ()
 
     def switch(self, name: str, default: bool = False) -> bool:
-        flag = self._last(name)
+        flag = self._last.get(name)
         return default if flag is None else "".join(flag.values).lower() not in ("false", "0")
 
     def text(self, name: str) -> str | None:
-        flag = self._last(name)
+        flag = self._last.get(name)
         if flag and not flag.values:
             raise self.error(name, "needs a value")
         return flag.values[0] if flag and flag.values[0] != "None" else None

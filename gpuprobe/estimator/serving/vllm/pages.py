@@ -54,7 +54,8 @@ class Pages:
             self._block_tokens = max(self._block_tokens, round_up(-(-state // token), _BLOCK_TOKENS))
         self._page = max(token * self._block_tokens, state)
         counts = stage.caches.values()
-        self._mixed = len({self._window(cache) or cache.kind == "recurrent" for cache in stage.caches}) > 1
+        self._windows = {cache: self._window(cache) for cache in stage.caches}
+        self._mixed = len({self._windows[cache] or cache.kind == "recurrent" for cache in stage.caches}) > 1
         fewest, most = min(counts, default=0), max(counts, default=0)
         self._group = most if most < _PADDED_UP_TO * fewest else fewest
 
@@ -87,7 +88,7 @@ class Pages:
             aligned = mode == "align" or self._setup.flags.switch("enable-prefix-caching")
             return self._page * (1 + aligned + self._setup.draft_tokens)
         tokens = -(-context // self._shards)
-        if self._window(cache):
+        if self._windows[cache]:
             # A window need not start at the start of a block.
             tokens = cache.tokens_kept(context, self._in_flight) + self._block_tokens * (cache.kind == "windowed")
         return round_up(tokens, self._block_tokens) * self._token_bytes(cache)
@@ -114,4 +115,6 @@ class Pages:
         return size // self.block_bytes // groups * self._block_tokens * self._shards
 
     def longest_context(self, size: int, limit: int) -> int:
+        if self.request_bytes(limit) <= size:
+            return limit
         return bisect.bisect_right(range(1, limit + 1), size, key=self.request_bytes)
