@@ -56,5 +56,11 @@ def with_draft(model: Model, draft: Model | None) -> Model:
     return replace(model, decoder=decoder, weights=(*weights, *model.weights), unmodelled=unmodelled)
 
 
+def without_head(model: Model) -> Model:
+    """A model that pools its hidden states, and so samples nothing."""
+    weights = tuple(weight for weight in model.weights if weight.part != "head")
+    return replace(model, weights=weights, decoder=replace(model.decoder, generates=False))
+
+
 def without_towers(model: Model) -> Model:
     return replace(model, weights=tuple(weight for weight in model.weights if weight.part != "tower"), encoder=None)

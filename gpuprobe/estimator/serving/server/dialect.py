@@ -11,7 +11,6 @@ from gpuprobe.estimator.serving.server.flags import Flags, Syntax
 from gpuprobe.estimator.serving.server.setup import Allotment, Setup
 from gpuprobe.estimator.serving.server.split import Split
 from gpuprobe.snapshot import Device
-from gpuprobe.versions import Version
 
 MOST_GPUS = 4096
 Progress = Callable[[str], None]
@@ -74,12 +73,12 @@ class Dialect(ABC):
         tensor, stages, replicas = (flags.count(name, most=MOST_GPUS) or 1 for name in names)
         return tensor, stages, replicas
 
-    def adjust(self, model: Model, flags: Flags, release: Version) -> Model:
+    @abstractmethod
+    def adjust(self, model: Model, flags: Flags) -> Model:
         """The model without what this server will not load."""
-        return model
 
     def context(self, flags: Flags) -> int | None:
         return flags.count(self.names.seq_len)
 
-    def unmodelled_variables(self, environ: Mapping[str, str]) -> Iterator[str]:
-        return iter(())
+    @abstractmethod
+    def unmodelled_variables(self, environ: Mapping[str, str]) -> Iterator[str]: ...

@@ -37,7 +37,9 @@ class Server:
             return job
         given = self._keys_of(Reading(self._dialect, job, invocation))
         ignored = [key for key, value in given.items() if getattr(job, key) not in (None, value or 1)]
-        ignored += [key for key in ("precision", "quantization", "new_tokens", "lora") if getattr(job, key)]
+        ignored += [
+            key for key in ("precision", "quantization", "new_tokens", "lora", "model_args") if getattr(job, key)
+        ]
         notes = (
             f"`{key}` is not used, since the command decides it; give {self._dialect.title} its flag" for key in ignored
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 
 from gpuprobe.errors import InputError
@@ -53,8 +54,10 @@ class Reading:
         if parse_version(given := self.job.versions.get(library)) and given:
             return given, None
         if invocation and invocation.container:
-            if parse_version(tag := invocation.container.tag) and tag and "." in tag:
-                return tag.removeprefix("v").partition("-")[0], "the image's tag"
+            if tagged := re.search(
+                rf"(?:^v?|{library}[_-])(\d{{1,4}}(?:\.\d{{1,4}})+)", invocation.container.tag or ""
+            ):
+                return tagged[1], "the image's tag"
         else:
             python = self.job.python or (invocation.command.python if invocation else shutil.which(library))
             if python and (installed := installed_versions(python, [library]).get(library)):
@@ -68,7 +71,7 @@ class Reading:
         name = self.job.model or (flags.positional if flags.positional_is_certain or not named else named)
         if not (name := name or self.dialect.default_model):
             raise InputError("is missing", key=f"--{names.model}")
-        overrides = {**flags.mapping(names.overrides), **self.job.model_args}
+        overrides = {**flags.mapping(names.overrides), **({} if self.invocation else self.job.model_args)}
         if scaling := flags.mapping("rope-scaling"):
             overrides["rope_scaling"] = scaling
         return self._load(name, flags.text("revision"), overrides, progress)
@@ -89,7 +92,7 @@ class Reading:
         context, requests = dialect.context(flags), flags.count(names.batch_size)
         fraction = flags.number(names.memory_fraction, most=1)
         model = additions.quantized_at_load(self.model(progress), flags.text("quantization"))
-        model = dialect.adjust(model, flags, release)
+        model = dialect.adjust(model, flags)
         if flags.switch("enable-lora", flags.has("lora-paths")):
             slots = flags.count(names.adapter_slots) or dialect.default_adapter_slots
             model = additions.with_adapters(model, slots, flags.count("max-lora-rank") or _DEFAULT_ADAPTER_RANK)

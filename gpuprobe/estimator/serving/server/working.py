@@ -14,8 +14,9 @@ _LIVE_STATES = 4
 # Allowances, from what vLLM logs after capture: what a graph holds, and what each layer's kernels add to that.
 _GRAPH, _GRAPH_LAYER, _GRAPH_EXPERT_LAYER = 4 * MIB, 128 * KIB, 256 * KIB
 _GRAPH_ERROR = 0.4
-# Allowances: NCCL's channels and the engines' own all-reduce buffers; RCCL's for each peer on an Infinity Fabric.
-_COMMUNICATOR, _RCCL_PEER = 512 * MIB, 440 * MIB
+# Allowances: NCCL's few channels over PCIe, its many over NVLink, and RCCL's for each peer on an Infinity Fabric.
+_PCIE_COMMUNICATOR, _COMMUNICATOR, _RCCL_PEER = 192 * MIB, 512 * MIB, 440 * MIB
+_NVLINK_CAPABILITIES = (70, 80, 90, 100, 103)
 # The share of the weights that padding and the allocator's rounding leave in doubt, and of a tower sized from a config.
 _WEIGHTS_ERROR, _TOWER_ERROR = 0.005, 0.05
 ACTIVATIONS_ERROR = 0.1
@@ -25,6 +26,11 @@ DTYPES = ("auto", "half", "float16", "bfloat16", *FULL_PRECISION)
 
 def is_instinct(device: Device) -> bool:
     return (device.architecture or "").startswith("gfx9")
+
+
+def has_fast_links(device: Device) -> bool:
+    """Whether cards of this kind are usually joined by NVLink or Infinity Fabric."""
+    return is_instinct(device) or compute_capability(device) in _NVLINK_CAPABILITIES
 
 
 def lacks_bfloat16(device: Device) -> bool:
@@ -61,7 +67,8 @@ def communicator_bytes(split: Split, device: Device) -> Allowance:
     if ranks * split.stages == 1:
         return Allowance(0, 0)
     size = max(_COMMUNICATOR, _RCCL_PEER * (min(ranks, 8) - 1) * is_instinct(device))
-    return Allowance(size, size // 2)
+    size = size if has_fast_links(device) else _PCIE_COMMUNICATOR
+    return Allowance(size, max(size, _COMMUNICATOR) // 2)
 
 
 def weights_error(model: Model, stage: Stage) -> int:

@@ -15,7 +15,6 @@ from gpuprobe.estimator.serving.server.split import Split, even_split
 from gpuprobe.estimator.serving.sglang.budget import allot
 from gpuprobe.estimator.serving.sglang.syntax import SYNTAX
 from gpuprobe.snapshot import Device
-from gpuprobe.versions import Version
 
 _DEFAULT_DRAFT_TOKENS = 4
 
@@ -62,7 +61,7 @@ class Sglang(Dialect):
         tokens = flags.count("speculative-num-draft-tokens") or _DEFAULT_DRAFT_TOKENS
         return Draft(tokens, algorithm.upper() != "NGRAM" and (flags.text("speculative-draft-model-path") or True))
 
-    def adjust(self, model: Model, flags: Flags, release: Version) -> Model:
+    def adjust(self, model: Model, flags: Flags) -> Model:
         return without_towers(model) if flags.switch("language-only") else model
 
     def allot(self, setup: Setup, device: Device) -> Allotment:

@@ -16,14 +16,14 @@ SYNTAX = Syntax(
     switches="""
         enable-dp-attention enable-dp-lm-head enable-ep-moe disable-cuda-graph disable-radix-cache enable-lora
         disable-piecewise-cuda-graph|disable-prefill-cuda-graph disable-hybrid-swa-memory enable-multimodal
-        language-only|language-model-only mm-enable-dp-encoder is-embedding
+        language-only|language-model-only mm-enable-dp-encoder
     """,
     harmless="""
         host port *-port *api-key *ssl-* *http* grpc-* fastapi-* allow* *-timeout random-seed served-model-name
         *template* *tool-* reasoning-parser *tokenizer* trust-* *sampling-* grammar-backend constrained-* log-*
         *-log-* *-logging *metric* *bucket* enable-trace otlp-* show-time-cost crash-dump-folder enable-cache-report
         stream-* *warmup* file-storage-path download-dir load-format model-loader-extra-config weight-loader-*
-        weight-version device base-gpu-id gpu-id-step node-rank *-init-addr numa-node sleep-on-idle gc-*
+        is-embedding weight-version device base-gpu-id gpu-id-step node-rank *-init-addr numa-node sleep-on-idle gc-*
         schedule* *priority* radix-eviction-* load-balance-method max-queued-requests page-size kv-events-config
         num-continuous-decode-steps disable-overlap-schedule enable-mixed-chunk disable-custom-all-reduce
         enable-p2p-check disable-cuda-graph-padding disable-chunked-prefix-cache disable-shared-experts-fusion

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from gpuprobe.estimator.serving.model.spec import Model
-from gpuprobe.estimator.serving.server.additions import without_towers
+from gpuprobe.estimator.serving.server.additions import without_head, without_towers
 from gpuprobe.estimator.serving.server.dialect import Dialect, Draft, Names
 from gpuprobe.estimator.serving.server.flags import Flags
 from gpuprobe.estimator.serving.server.setup import Allotment, Setup
@@ -17,11 +17,8 @@ from gpuprobe.estimator.serving.vllm.budget import allot
 from gpuprobe.estimator.serving.vllm.options import fits_context_itself, media_limit
 from gpuprobe.estimator.serving.vllm.syntax import SYNTAX
 from gpuprobe.snapshot import Device
-from gpuprobe.versions import Version
 
 _POOLING = ("pooling", "embed", "embedding", "classify", "score", "reward")
-# They load kernels with buffers of their own, of sizes that are not known here.
-_UNMODELLED_VARIABLES = ("VLLM_ALL2ALL_BACKEND",)
 
 
 class Vllm(Dialect):
@@ -70,10 +67,9 @@ class Vllm(Dialect):
             return Draft(tokens, False)
         return Draft(tokens, True if "mtp" in method or not model else str(model))
 
-    def adjust(self, model: Model, flags: Flags, release: Version) -> Model:
+    def adjust(self, model: Model, flags: Flags) -> Model:
         if any(flags.text(name) in _POOLING for name in ("runner", "task", "convert")):
-            weights = tuple(weight for weight in model.weights if weight.part != "head")
-            model = replace(model, weights=weights, decoder=replace(model.decoder, generates=False))
+            model = without_head(model)
         takes_video = model.decoder.family.startswith(("qwen", "glm"))
         no_media = media_limit(flags, "image") == 0 and (media_limit(flags, "video") == 0 or not takes_video)
         return without_towers(model) if no_media or flags.switch("language-model-only") else model
@@ -82,7 +78,10 @@ class Vllm(Dialect):
         return allot(setup, device)
 
     def unmodelled_variables(self, environ: Mapping[str, str]) -> Iterator[str]:
-        return (name for name in _UNMODELLED_VARIABLES if environ.get(name))
+        if environ.get("VLLM_ALL2ALL_BACKEND"):  # Its kernels have buffers of their own.
+            yield "VLLM_ALL2ALL_BACKEND"
+        if environ.get("VLLM_USE_V1") == "0":
+            yield "VLLM_USE_V1=0"
 
     def savings(self, setup: Setup) -> Iterator[tuple[dict[str, object], str]]:
         if not setup.flags.switch("enforce-eager"):

@@ -26,13 +26,15 @@ _KERNEL_ROWS = 132
 _LATENT_CONTEXTS, _MOST_LATENT_TOKENS = 8, 64 * 1024
 # MXFP4 kernels want whole tiles: vllm/model_executor/layers/fused_moe/oracle/mxfp4.py in 0.19.0.
 _HIDDEN_TILE, _WIDTH_TILE, _ROCM_WIDTH_TILE = 256, 128, 256
+# Their data-centre cards.
+_HOPPER_AND_BLACKWELL = (90, 100, 103)
 _PIXELS_PER_TOKEN = 28 * 28
 # Videos have positions beyond their tokens, so a multimodal rotary table is longer by this factor.
 _MULTIMODAL_STRETCH = 4
 
 # The rest are allowances, from start-up logs. Loaded kernels and cuBLAS's workspace:
 _LIBRARIES, _LARGER_LIBRARIES = 160 * MIB, 288 * MIB
-# What tensor parallelism takes during the first pass, and what fusing its all-reduce adds.
+# What tensor parallelism takes during the first pass over fast links, and what fusing its all-reduce adds.
 _FIRST_COLLECTIVES, _FUSED_ALL_REDUCE = 420 * MIB, 1450 * MIB
 # Scratch that ROCm has mapped while vLLM profiles. It differs by as much between builds.
 _RADEON_SCRATCH, _INSTINCT_SCRATCH = 2816 * MIB, GIB
@@ -66,7 +68,9 @@ def profile(setup: Setup, options: Options, stage: Stage, device: Device) -> Pro
     mxfp4 = setup.model.quantization == "mxfp4"
     capability = compute_capability(device) or 0
     # Hopper's and Blackwell's MXFP4 kernels allocate as they go.
-    kept = workspace if release >= releases.KEEPS_WORKSPACE and not (mxfp4 and capability in (90, 100, 103)) else 0
+    kept = (
+        workspace if release >= releases.KEEPS_WORKSPACE and not (mxfp4 and capability in _HOPPER_AND_BLACKWELL) else 0
+    )
     forward += workspace - kept
     # Hidden states and residuals pass between stages.
     kept += 2 * tokens * decoder.hidden * itemsize * (split.stages > 1)
@@ -75,9 +79,10 @@ def profile(setup: Setup, options: Options, stage: Stage, device: Device) -> Pro
     language = max(forward, sampler + tokens * decoder.hidden * itemsize)
     activations = kept + encoded + max(encoding, language)
 
-    collectives = _collectives(setup, capability)
+    collectives = _collectives(setup, capability) if working.has_fast_links(device) else 0
     scratch = 0 if device.vendor != "amd" else _INSTINCT_SCRATCH if working.is_instinct(device) else _RADEON_SCRATCH
     leaves_gaps = mxfp4 and capability == 90 and releases.LEAVES_GAPS <= release < releases.AVOIDS_GAPS
+    leaves_gaps = leaves_gaps and "expandable_segments:True" not in setup.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
     padding = 0
     if mxfp4:
         width_tile = _ROCM_WIDTH_TILE if device.vendor == "amd" else _WIDTH_TILE
@@ -134,6 +139,6 @@ def _collectives(setup: Setup, capability: int) -> int:
     split = setup.split
     if split.experts == 1 or (split.tensor == 1 and setup.model.decoder.experts is None):
         return 0
-    fuses = setup.release >= releases.FUSES_ALL_REDUCE and capability in (90, 100, 103)
+    fuses = setup.release >= releases.FUSES_ALL_REDUCE and capability in _HOPPER_AND_BLACKWELL
     fuses = fuses and split.stages == 1 and split.experts == split.tensor and not setup.flags.switch("enforce-eager")
     return _FIRST_COLLECTIVES + _FUSED_ALL_REDUCE * fuses
