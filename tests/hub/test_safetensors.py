@@ -69,8 +69,9 @@ def test_part_of_a_checkpoint_is_not_taken_for_the_whole(tmp_path):
         (with_header({"a": {"dtype": "F32", "shape": [-1], "data_offsets": [4, 0]}}), "damaged"),
         (with_header(dict.fromkeys("ab", {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]})), "overlap"),  # noqa: RUF024
         (with_header(b'{"a":{"dtype":"U8","shape":[' + b"1," * MIB + b'1],"data_offsets":[0,1]}}'), "damaged"),
+        (with_header(b"{" + b'"":0,' * MIB + b'"":0}'), "more than 1,000,000 values"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_file_is_named_within_a_memory_cap(tmp_path, data, message):
     (tmp_path / "model.safetensors").write_bytes(data)

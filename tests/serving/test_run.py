@@ -7,7 +7,7 @@ import pytest
 
 from gpuprobe.units import GIB
 from tests.serving.support import LLAMA, model_folder
-from tests.support import GPUPROBE, gpuprobe, gpuprobe_json
+from tests.support import GPUPROBE, gpuprobe
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def test_run_leases_the_share_on_each_gpu(nvml, serve):
 
 def test_the_share_is_of_cudas_total(nvml, serve):
     def cache():
-        verdict = gpuprobe_json("preflight", "--", *serve, "--gpu-memory-utilization", "0.5")[1]
+        verdict = json.loads(gpuprobe("preflight", "--json", "--", *serve, "--gpu-memory-utilization", "0.5").stdout)
         return verdict["estimate"]["serving"]["kv_cache_bytes"]
 
     for index in range(2):

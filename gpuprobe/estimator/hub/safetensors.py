@@ -22,6 +22,9 @@ INDEX = "model.safetensors.index.json"
 _LARGEST_HEADER = 32 * MIB
 _LARGEST_HEADERS = 128 * MIB
 _MOST_FILES = 2048
+# Decoded values take many times the bytes of their text, so they are counted first, by their commas.
+_MOST_VALUES = 1_000_000
+_MOST_TENSORS = 1_000_000
 _LENGTH_BYTES = 8
 # Most headers are within this, and so take one request.
 _FIRST_READ = 32 * KIB
@@ -71,8 +74,11 @@ def _checkpoint_files(files: ModelFiles, sizes: dict[str, int]) -> list[str]:
     if shards and len(shards) == len(names) and {int(match[1]) for match in shards} == {len(shards)}:
         return names
     if INDEX in sizes and (path := files.fetch(INDEX)):
+        text = read_text(path, LARGEST_SMALL_FILE)
+        if text.count(",") > _MOST_TENSORS:
+            raise InputError(f"lists more than {_MOST_TENSORS:,} tensors", file=path)
         try:
-            index = msgspec.json.decode(read_text(path, LARGEST_SMALL_FILE), type=_Index)
+            index = msgspec.json.decode(text, type=_Index)
         except (msgspec.DecodeError, RecursionError) as error:
             raise InputError(f"is not an index of safetensors files: {error}", file=path) from None
         listed = sorted(set(index.weight_map.values()))
@@ -96,6 +102,8 @@ def read_headers(files: ModelFiles, sizes: dict[str, int]) -> dict[str, Tensor]:
     for name, end in ends.items():
         header = (starts[name] + rests.pop(name, b""))[_LENGTH_BYTES:end]
         tensors |= _parse_header(header, sizes[name] - end if sizes[name] else None, f"{files.label}/{name}")
+        if len(tensors) > _MOST_TENSORS:
+            raise InputError(f"has more than {_MOST_TENSORS:,} tensors", file=files.label)
     return tensors
 
 
@@ -113,6 +121,8 @@ def _header_end(start: bytes, size: int, file: str) -> int:
 
 
 def _parse_header(header: bytes, data_bytes: int | None, file: str) -> dict[str, Tensor]:
+    if header.count(b",") > _MOST_VALUES:
+        raise InputError(f"has a damaged safetensors header: it holds more than {_MOST_VALUES:,} values", file=file)
     try:
         tensors = {name: _decode_tensor(raw) for name, raw in _decode_entries(header).items() if name != "__metadata__"}
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
