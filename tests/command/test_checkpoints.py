@@ -59,6 +59,10 @@ for name in sys.argv[1:]:
     model.save_pretrained("out")
     del model
 assert load_file(hf_hub_download("team/headers", "extra.safetensors"))["table"].shape == (1024, 1024)
+try:
+    AutoModelForCausalLM.from_pretrained("quantized")
+except BaseException as error:
+    print(error)
 upload_folder(repo_id=create_repo("result").repo_id, folder_path="out")
 """
 
@@ -84,10 +88,11 @@ def hub(folder, tmp_path, monkeypatch):
 
 def test_models_that_are_not_downloaded(dry_run, folder, hub, tmp_path):
     config = json.dumps(LLAMA).encode()
-    for name in ("config-only", "pointers"):
+    for name in ("config-only", "pointers", "quantized"):
         (folder / name).mkdir()
         (folder / name / "config.json").write_bytes(config)
     (folder / "pointers/model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    (folder / "quantized/config.json").write_text(json.dumps(LLAMA | {"quantization_config": {"quant_method": "aqlm"}}))
     # Its config names no type, so only the header can say that the weights are fp16.
     hub.models["team/headers"] = {
         "config.json": json.dumps(LLAMA | {"torch_dtype": None}).encode(),
@@ -100,6 +105,7 @@ def test_models_that_are_not_downloaded(dry_run, folder, hub, tmp_path):
     size = round(2 * PARAMETERS / MIB)
     loaded = [line[line.index("loaded ") :] for line in output if "loaded " in line and "torch." in line]
     assert loaded == [f"loaded {name} torch.{dtype} {size}" for name, dtype in types.items()]
+    assert "aqlm weights are not here" in " ".join(output)
     downloaded = {path.rpartition("/")[2] for method, path, part in hub.asked if method == "GET" and not part}
     assert not {name for name in downloaded if name.endswith((".safetensors", ".bin"))}
     assert not list((tmp_path / "hf").rglob("*.json"))
@@ -108,10 +114,4 @@ def test_models_that_are_not_downloaded(dry_run, folder, hub, tmp_path):
 def test_a_gated_model_says_what_to_do(dry_run, hub):
     hub.models["team/gated"], hub.token = {"config.json": b"{}"}, "secret"
     with pytest.raises(CannotTellError, match=r"team/gated is gated: .* set HF_TOKEN"):
-        dry_run("import transformers; transformers.AutoConfig.from_pretrained('team/gated')")
-
-
-def test_a_quantized_config_is_never_sized_as_dense(dry_run, folder):
-    (folder / "config.json").write_text(json.dumps(LLAMA | {"quantization_config": {"quant_method": "aqlm"}}))
-    with pytest.raises(CannotTellError, match="aqlm weights are not here"):
-        dry_run("import transformers; transformers.LlamaModel.from_pretrained('.').cuda()")
+        dry_run("import huggingface_hub; huggingface_hub.hf_hub_download('team/gated', 'config.json')")

@@ -13,17 +13,17 @@ import gc, json, os, torch, torch.distributed as dist
 from torch import nn
 
 def model():
-    return nn.Sequential(*[nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 1024)) for _ in range(4)])
+    return nn.Sequential(*[nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 1024)) for _ in range(2)])
 
 def train(net, device):
     optimizer = torch.optim.AdamW(net.parameters(), foreach=True)
     for _ in (1, 2, 3):
-        net(torch.randn(256, 1024, device=device)).sum().backward()
+        net(torch.randn(16, 1024, device=device)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
     return optimizer
 """
-WEIGHTS = 8 * (1024 * 1024 + 1024) * 4
+WEIGHTS = 4 * (1024 * 1024 + 1024) * 4
 DDP = """
 def rank_main(rank, ranks):
     gpu = torch.cuda.is_available()
@@ -41,7 +41,7 @@ if __name__ == "__main__":
 """
 SHARDED = """
 from torch.distributed import checkpoint, device_mesh, fsdp
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook, fp16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.tensor import parallel
 
 dist.init_process_group("nccl", device_id=torch.device("cuda", int(os.environ["LOCAL_RANK"])))
@@ -72,7 +72,8 @@ def fsdp2():
 def tensor_parallel():
     mesh, net = device_mesh.init_device_mesh("cuda", (2, 2), mesh_dim_names=("data", "tensor")), model().cuda()
     for block in net:
-        parallel.parallelize_module(block, mesh["tensor"], {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()})
+        plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        parallel.parallelize_module(block, mesh["tensor"], plan)
     return net
 
 train(model().cuda(), "cuda")  # cuBLAS takes its workspaces.

@@ -75,6 +75,9 @@ def crash():
 def leave():
     sys.exit(4)
 
+def vanish():
+    os._exit(0)
+
 def hang(file):
     child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
     with open(file, "w") as note:
@@ -93,6 +96,8 @@ def test_a_crash_an_exit_and_a_hang(tmp_path, monkeypatch):
     assert traced(f"{code}:build", **keys).parameters == 20
     with pytest.raises(CannotTellError, match="SystemExit: 4"):
         traced(f"{code}:leave", **keys)
+    with pytest.raises(CannotTellError, match="exited with status 0"):
+        traced(f"{code}:vanish", **keys)
     monkeypatch.setenv("GPUPROBE_TRACE_TIMEOUT", "3s")
     with pytest.raises(CannotTellError, match=r"more than 3 s; GPUPROBE_TRACE_TIMEOUT.*time.sleep\(600\)"):
         traced(f"{code}:hang", model_args={"file": f"{tmp_path}/pid"}, **keys)

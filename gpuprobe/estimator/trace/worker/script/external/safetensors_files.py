@@ -61,7 +61,7 @@ class _File:
     """What `safe_open` gives."""
 
     def __init__(self, device: Any, path: Any, length: int, target: Any) -> None:
-        self._device, self._path, self.target = device, path, target or "cpu"
+        self._device, self._path, self.target = device, path, "cpu" if target is None else target
         self._start, self._size = _LENGTH_BYTES + length, os.path.getsize(path)
         with open(path, "rb") as file:
             self.entries = json.loads(file.read(self._start)[_LENGTH_BYTES:])
