@@ -65,7 +65,8 @@ class Exporter(NamedTuple):
 
 @contextmanager
 def gpuprobe_exporter(rig: NvmlRig) -> Iterator[Exporter]:
-    with Daemon("--interval", "1s", env=rig.env | {"GPUPROBE_STATE_DIR": str(rig.folder / "leases")}) as daemon:
+    options = ("--interval", "1s", "--compat", "dcgm", "--process-series", "100")
+    with Daemon(*options, env=rig.env | {"GPUPROBE_STATE_DIR": str(rig.folder / "leases")}) as daemon:
         yield Exporter(daemon.process.pid, daemon.port).wait_for(len(rig.cards), b"gpuprobe_memory_free_bytes")
 
 

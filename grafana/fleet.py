@@ -29,6 +29,17 @@ _IDLE = "max_over_time(gpuprobe_utilization_ratio[15m]) < 0.02"
 _IDLE_TENANTS = f"gpuprobe_tenant_memory_bytes and {_SAME_GPU} ({_IDLE}) and {_SAME_GPU} {_GPUS}"
 
 
+def _power(metric: str) -> str:
+    """A divided card has its power under its own UUID."""
+    cards = f'gpuprobe_card_info{{{_HOSTS}, name=~"$model"}}'
+    return f"sum(max by (instance, uuid) (gpuprobe_{metric} and {_SAME_GPU} ({_GPUS} or {cards})))"
+
+
+def _gpu_hours(kind: str, by: str = "") -> str:
+    """Over the last week, from the recording rules, which take one sample a minute."""
+    return f"sum by ({by}) (sum_over_time(tenant:gpuprobe_gpus_{kind}:sum{{{_HOSTS}}}[7d])) / 60"
+
+
 def _largest_job(gpus: int) -> str:
     """The memory on the last of the roomiest `gpus` cards of one vendor, on the host where that is most."""
     if gpus == 1:
@@ -137,7 +148,7 @@ def build() -> Dashboard:
         graph(
             "Power",
             "Summed over the chosen GPUs.",
-            {"draw": f"sum({_of('power_watts')})", "limit": f"sum({_of('power_limit_watts')})"},
+            {"draw": _power("power_watts"), "limit": _power("power_limit_watts")},
             units.Watt,
             width=8,
         ),
@@ -161,6 +172,27 @@ def build() -> Dashboard:
             width=10,
         ),
     ]
+    holder = {label: heading for label, heading in TENANT.items() if label != "container"}
+    week = [
+        figure(
+            "GPU-hours this week",
+            "Held by processes, and held while they did nothing. These need gpuprobe's recording rules.",
+            {kind: _gpu_hours(kind) for kind in ("held", "idle")},
+            units.Short,
+            width=24,
+        ),
+        *(
+            listing(
+                f"Who held GPUs idle this week, by {title}",
+                "GPU-hours. A tenant is idle when its kernels have not run for 15 minutes.",
+                labels,
+                [Column(kind.title(), _gpu_hours(kind, ", ".join(labels)), units.Short) for kind in ("idle", "held")],
+                largest_first="Idle",
+                width=width,
+            )
+            for title, labels, width in (("user", {"user": "User"}, 9), ("pod and job", holder, 15))
+        ),
+    ]
     return board(
         "gpuprobe-fleet",
         "gpuprobe / Fleet",
@@ -169,5 +201,5 @@ def build() -> Dashboard:
             variable("host", "Host", "gpuprobe_host_info", "instance", many=True),
             variable("model", "GPU", f'gpuprobe_device_info{{{_HOSTS}, type!="cpu"}}', "name", many=True),
         ],
-        {"Room": now, "Health": health, "Use": use},
+        {"Room": now, "Health": health, "Use": use, "This week": week},
     )

@@ -10,15 +10,16 @@ from grafana.parts import HEALTH, HOST_UID, TENANT, Column, board, graph, listin
 _HOST = 'instance="$host"'
 _CHOSEN = f'{{{_HOST}, gpu=~"$gpu"}}'
 _GPU = "GPU {{gpu}}"
+_LINK_BYTES = f"gpuprobe_interconnect_bytes_total{_CHOSEN}"
 
 
 def _of(metric: str, *further_labels: str) -> str:
     return f"max by ({', '.join(('gpu', 'uuid', *further_labels))}) (gpuprobe_{metric}{_CHOSEN})"
 
 
-def _of_slices(metric: str) -> str:
+def _of_slices(metric: str, *further_labels: str) -> str:
     """MIG slices share an index, so a graph tells them apart by the start of their UUID."""
-    joined = f'label_join({_of(metric)}, "gpu", " ", "gpu", "uuid")'
+    joined = f'label_join({_of(metric, *further_labels)}, "gpu", " ", "gpu", "uuid")'
     return f'label_replace({joined}, "gpu", "$1$2", "gpu", "([0-9]+)( MIG-.{{8}})? ?.*")'
 
 
@@ -63,7 +64,10 @@ def build() -> Dashboard:
             "Tenants",
             "Who holds the memory now.",
             {"gpu": "GPU", **TENANT},
-            [Column("Memory", _of("tenant_memory_bytes", *TENANT), units.BytesIEC)],
+            [
+                Column("Memory", _of("tenant_memory_bytes", *TENANT), units.BytesIEC),
+                Column("Utilisation", _of("tenant_utilization_ratio", *TENANT), units.PercentUnit),
+            ],
             largest_first="Memory",
             width=9,
         ),
@@ -82,7 +86,7 @@ def build() -> Dashboard:
             (
                 "Utilisation",
                 "The share of time in which a kernel ran.",
-                {_GPU: _of("utilization_ratio")},
+                {_GPU: _of_slices("utilization_ratio")},
                 units.PercentUnit,
             ),
             (
@@ -97,7 +101,12 @@ def build() -> Dashboard:
                 {_GPU + " {{clock}}": _of("clock_hertz", "clock")},
                 units.Hertz,
             ),
-            ("Temperature", "Of the chip.", {_GPU: _of("temperature_celsius")}, units.Celsius),
+            (
+                "Temperature",
+                "Of the chip, and of its memory.",
+                {_GPU: _of("temperature_celsius"), f"{_GPU} memory": _of("memory_temperature_celsius")},
+                units.Celsius,
+            ),
             (
                 "Power",
                 "The draw, and the highest cap among the chosen GPUs.",
@@ -109,6 +118,24 @@ def build() -> Dashboard:
                 "How many of the chosen GPUs each reason slows.",
                 {"{{reason}}": f"sum by (reason) ({_of('throttle_active', 'reason')})"},
                 units.NoUnit,
+            ),
+            (
+                "Profile",
+                "The activity of each unit. NVIDIA's Hopper and later only.",
+                {_GPU + " {{unit}}": _of_slices("activity_ratio", "unit")},
+                units.PercentUnit,
+            ),
+            (
+                "PCIe throughput",
+                "NVIDIA only.",
+                {_GPU + " {{direction}}": _of("pcie_bytes_per_second", "direction")},
+                units.BytesPerSecondIEC,
+            ),
+            (
+                "NVLink and XGMI throughput",
+                "Over all of a card's links.",
+                {_GPU + " {{direction}}": f"max by (gpu, uuid, direction) (rate({_LINK_BYTES}[2m]))"},
+                units.BytesPerSecondIEC,
             ),
         )
     ]
@@ -137,6 +164,25 @@ def build() -> Dashboard:
                 Column("Poll", f"max by (backend) (gpuprobe_backend_poll_duration_seconds{{{_HOST}}})", units.Seconds),
             ],
             width=8,
+        ),
+        listing(
+            "Conditions",
+            "Those that hold now. `gpuprobe doctor` on the host names each fix.",
+            {"gpu": "GPU", "condition": "Condition", "level": "Level"},
+            [Column("", f"{_of('device_condition', 'condition', 'level')} == 1")],
+            width=10,
+        ),
+        listing(
+            "Links",
+            "A divided card has one row.",
+            {"gpu": "GPU"},
+            [
+                Column("PCIe lanes", _of("pcie_link_width")),
+                Column("PCIe replays", _of("pcie_replays_total")),
+                Column("Links up", f'max by (gpu, uuid) (gpuprobe_interconnect_links{{state="up", {_CHOSEN[1:]})'),
+                Column("Link errors", f"sum by (gpu, uuid) ({_of('interconnect_errors_total', 'type')})"),
+            ],
+            width=14,
         ),
     ]
     limits = listing(

@@ -151,3 +151,98 @@ tests:
             exp_annotations:
               summary: GPU 0 on a has been idle for an hour with 20GiB held
               description: The host dashboard, or `gpuprobe devices` on the host, shows who holds it.
+
+  - name: an old XID stays quiet after a gap in scrapes, but not one from the gap, nor one that follows a restart
+    interval: 1m
+    input_series:
+      - {series: 'gpuprobe_xid_errors_total{gpu="old", xid="48"}', values: 1x20 _x59 1x10}
+      - {series: 'gpuprobe_xid_errors_total{gpu="gap", xid="48"}', values: 1x20 _x59 2x10}
+      - {series: 'gpuprobe_xid_errors_total{gpu="restart", xid="48"}', values: 1x20 _x59 1x10}
+      - {series: 'gpuprobe_xid_last_timestamp_seconds{gpu="old", xid="48"}', values: 0x20 _x59 0x10}
+      - {series: 'gpuprobe_xid_last_timestamp_seconds{gpu="restart", xid="48"}', values: 0x20 _x59 4800x10}
+      - {series: 'gpuprobe_backend_last_success_timestamp_seconds{backend="nvml"}', values: 0+60x90}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 85m
+        exp_samples:
+          - {labels: '{alertname="GpuXidError", gpu="gap"}', value: 1}
+          - {labels: '{alertname="GpuXidError", gpu="restart"}', value: 1}
+
+  - name: a backend that is down fires once and not for each card, unless another still lists the cards
+    interval: 1m
+    input_series:
+      - {series: 'gpuprobe_host_info{instance="down"}', values: 1x20}
+      - {series: 'gpuprobe_backend_up{instance="down", backend="nvml"}', values: 1 1 0x18}
+      - {series: 'gpuprobe_device_info{instance="down", pci_bus_id="0000:01:00.0"}', values: 1 1 stale}
+      - {series: 'gpuprobe_device_info{instance="down", pci_bus_id="0000:02:00.0"}', values: 1 1 stale}
+      - {series: 'gpuprobe_host_info{instance="amd"}', values: 1x20}
+      - {series: 'gpuprobe_backend_up{instance="amd", backend="rocm"}', values: 0x20}
+      - {series: 'gpuprobe_backend_up{instance="amd", backend="amdgpu"}', values: 1x20}
+      - {series: 'gpuprobe_device_info{instance="amd", pci_bus_id="0000:01:00.0"}', values: 1 1 stale}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="GpuprobeBackendDown", instance="down"}', value: 1}
+          - {labels: '{alertname="GpuprobeBackendDown", instance="amd"}', value: 1}
+          - {labels: '{alertname="GpuMissing", instance="amd"}', value: 1}
+
+  - name: a warning fires once for a card's slices, and a note not at all
+    interval: 1m
+    input_series:
+      - {series: 'gpuprobe_device_condition{gpu="0", uuid="a", condition="row_remap_pending", level="warning"}', values: 1x10}
+      - {series: 'gpuprobe_device_condition{gpu="0", uuid="b", condition="row_remap_pending", level="warning"}', values: 1x10}
+      - {series: 'gpuprobe_device_condition{gpu="1", condition="row_remap_pending", level="warning"}', values: 0x10}
+      - {series: 'gpuprobe_device_condition{gpu="2", condition="kfd_hidden", level="note"}', values: 1x10}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="GpuNeedsAttention", gpu="0"}', value: 1}
+
+  - name: links that fail, not those that were never up, repair themselves or save power
+    interval: 1m
+    input_series:
+      - {series: 'gpuprobe_interconnect_links{gpu="lost", state="up"}', values: 18 18 17x18}
+      - {series: 'gpuprobe_interconnect_links{gpu="unbridged", state="up"}', values: 0x20}
+      - {series: 'gpuprobe_interconnect_links{gpu="unbridged", state="down"}', values: 12x20}
+      - {series: 'gpuprobe_interconnect_errors_total{gpu="retrained", type="recovery"}', values: 0x15 1x5}
+      - {series: 'gpuprobe_interconnect_errors_total{gpu="repaired", type="crc"}', values: 0+1x20}
+      - {series: 'gpuprobe_pcie_replays_total{gpu="noisy"}', values: 0+50x20}
+      - {series: 'gpuprobe_pcie_replays_total{gpu="quiet"}', values: 900+1x20}
+      - {series: 'gpuprobe_pcie_link_width{gpu="narrow"}', values: 4x20}
+      - {series: 'gpuprobe_pcie_max_link_width{gpu="narrow"}', values: 16x20}
+      - {series: 'gpuprobe_utilization_ratio{gpu="narrow"}', values: 1x20}
+      - {series: 'gpuprobe_pcie_link_width{gpu="idle"}', values: 4x20}
+      - {series: 'gpuprobe_pcie_max_link_width{gpu="idle"}', values: 16x20}
+      - {series: 'gpuprobe_utilization_ratio{gpu="idle"}', values: 0x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="GpuInterconnectDown", gpu="lost"}', value: 1}
+          - {labels: '{alertname="GpuInterconnectErrors", gpu="retrained"}', value: 1}
+          - {labels: '{alertname="GpuPcieReplays", gpu="noisy"}', value: 1}
+          - {labels: '{alertname="GpuPcieLinkNarrow", gpu="narrow"}', value: 1}
+
+  - name: two hours on one and a half idle GPUs are three GPU-hours, however often they are scraped
+    interval: 1m
+    input_series:
+      - {series: 'gpuprobe_tenant_gpus{job="a", gpu="0", user="ada"}', values: 1x119}
+      - {series: 'gpuprobe_tenant_gpus{job="b", gpu="0", user="ada"}', values: 1x119}
+      - {series: 'gpuprobe_tenant_utilization_ratio{job="a", gpu="0", user="ada"}', values: 0x119}
+      - {series: 'gpuprobe_tenant_utilization_ratio{job="b", gpu="0", user="ada"}', values: 0x119}
+      - {series: 'gpuprobe_tenant_gpus{job="a", gpu="1", user="ada"}', values: 0.5x119}
+      - {series: 'gpuprobe_tenant_utilization_ratio{job="a", gpu="1", user="ada"}', values: 0x119}
+      - {series: 'gpuprobe_tenant_gpus{job="a", gpu="1", user="bo"}', values: 0.5x119}
+      - {series: 'gpuprobe_tenant_utilization_ratio{job="a", gpu="1", user="bo"}', values: 0.9x119}
+    promql_expr_test:
+      - expr: sum_over_time(tenant:gpuprobe_gpus_idle:sum[7d]) / 60
+        eval_time: 119m
+        exp_samples:
+          - {labels: '{user="ada"}', value: 3}
+      - expr: sum_over_time(tenant:gpuprobe_gpus_held:sum[7d]) / 60
+        eval_time: 119m
+        exp_samples:
+          - {labels: '{user="ada"}', value: 3}
+          - {labels: '{user="bo"}', value: 1}

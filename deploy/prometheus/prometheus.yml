@@ -1,4 +1,4 @@
-# Scrapes the daemons listed in targets.yml, and evaluates alerts.yml.
+# Scrapes the daemons listed in targets.yml, and evaluates the alerts and recording rules in alerts.yml.
 global:
   # `preflight --prometheus` sees what the last scrape saw, and ignores readings older than 90 s.
   scrape_interval: 15s

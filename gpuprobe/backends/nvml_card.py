@@ -21,7 +21,7 @@ class Card:
         place = ask(nv.nvmlDeviceGetPciInfo, handle)
         capability = ask(nv.nvmlDeviceGetCudaComputeCapability, handle)
         address = pci.address(place.domain, place.bus, place.device) if place else None
-        self.identity = unidentified(index) | {
+        self.identity: Reading = unidentified(index) | {
             "uuid": ask(nv.nvmlDeviceGetUUID, handle) or f"NVIDIA-{address or index}",
             "name": ask(nv.nvmlDeviceGetName, handle) or "unknown",
             "pci_bus_id": address,
@@ -52,7 +52,7 @@ class Card:
         self.slices = [identity for _, identity in slices]
 
         ecc = nvml_health.ecc_errors(handle)
-        whole = self.identity | self._slow.get(request, self._read_slow) | {"ecc_errors": ecc}
+        whole: Reading = self.identity | self._slow.get(request, self._read_slow) | {"ecc_errors": ecc}
         conditions = whole.pop("conditions") | nvml_health.urgent_conditions(handle, ecc)
         profiles = self._profile() if request.get("watch") and self._has_gpm else {}
         if request.get("sensors"):

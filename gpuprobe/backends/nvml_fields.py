@@ -45,7 +45,7 @@ def memory(handle: object, identity: Reading, processes: list[Reading] | None, n
                 return {"problems": [f"NVML gives no memory figures for it: {error}"]}
             total, free = meminfo()
             sizes = [None] if processes is None else [process["used_bytes"] for process in processes]
-            used = None if None in sizes else sum(sizes)
+            used = None if None in sizes else sum(filter(None, sizes))
             return {"total_bytes": total, "free_bytes": free, "used_bytes": used, "unified_memory": True}
     cached = 0 if numa_node is None else min(figures.used, _reclaimable_bytes(numa_node))
     return {

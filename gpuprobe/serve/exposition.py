@@ -53,7 +53,7 @@ class _Family:
         family = prometheus_client.Metric(name, "", "gauge")
         for key in keys:
             family.add_sample(name, {label: value for label, value in zip(labels, key, strict=True) if value}, 0)
-        written = generate_latest(_Collector(family))
+        written: bytes = generate_latest(_Collector(family))  # type: ignore[no-untyped-call]
         series = (line.rpartition(b" ")[0] for line in written.split(b"\n") if line and not line.startswith(b"#"))
         return {key: each.replace(b"%", b"%%") + b" %.15g\n" for key, each in zip(keys, series, strict=True)}
 

@@ -16,6 +16,8 @@ EVERY_OPTION = (
     "rules.enabled=true",
     "dashboards.enabled=true",
     "nvidia.mig=true",
+    "nvidia.operatorClient=true",
+    "intel.enabled=true",
     "podNames=true",
     "compatDcgm=true",
     "processSeries=20",
@@ -43,9 +45,12 @@ def render_chart(*settings, release="gpuprobe", chart=CHART):
     return list(filter(None, yaml.safe_load_all(succeed(helm(), "template", release, chart, *sets))))
 
 
+def rule_groups():
+    return yaml.safe_load((DEPLOY / "prometheus" / "alerts.yml").read_text())["groups"]
+
+
 def alert_rules():
-    groups = yaml.safe_load((DEPLOY / "prometheus" / "alerts.yml").read_text())["groups"]
-    return [rule for group in groups for rule in group["rules"]]
+    return [rule for group in rule_groups() for rule in group["rules"] if "alert" in rule]
 
 
 def dashboard(name):

@@ -31,6 +31,8 @@ UNIT_OF_SUFFIX = {
     "_watts": units.Watt,
     "_hertz": units.Hertz,
     "_seconds": units.Seconds,
+    "_bytes_per_second": units.BytesPerSecondIEC,
+    "_bytes_total": units.BytesPerSecondIEC,
 }
 
 

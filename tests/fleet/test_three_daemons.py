@@ -2,17 +2,19 @@
 
 import os
 import re
-import shutil
 import time
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import yaml
 
 from gpuprobe.leases.records import take_lease
+from gpuprobe.probe.access import Access
+from gpuprobe.probe.fleet import fleet_snapshots
 from gpuprobe.units import GIB
-from tests.deploy.shipped import DEPLOY, alert_rules, dashboard, panels
+from tests.deploy.shipped import DEPLOY, alert_rules, dashboard, panels, rule_groups
 from tests.fleet.prometheus import prometheus
 from tests.rigs import nvml, rocm
 from tests.rigs.pocl import pocl_env
@@ -25,8 +27,8 @@ HOT = 0x40
 def nvidia_cards():
     """Eight that take work, with 70, 50, 40, 30, 20, 10, 5 and 2 GiB available, then three roomier ones that don't."""
     free = (70, 60, 40, 30, 20, 10, 5, 2)
-    cards = [nvml.card(index, free=size * GIB, utilization=90) for index, size in enumerate(free)]
-    cards[7] = nvml.card(7, free=2 * GIB, processes={os.getpid(): 78 * GIB}, throttle=HOT)
+    cards = [nvml.card(index, free=size * GIB, reserved=GIB, utilization=90) for index, size in enumerate(free)]
+    cards[7] = nvml.card(7, free=2 * GIB, processes={os.getpid(): 78 * GIB}, throttle=HOT, gpm=0)
     closed = ({"remap_failed": 1}, {"compute_mode": nvml.PROHIBITED}, {})
     return cards + [nvml.card(index, **state) for index, state in enumerate(closed, 8)]
 
@@ -59,10 +61,14 @@ def running_fleet(folder):
 
         config = yaml.safe_load((DEPLOY / "prometheus" / "prometheus.yml").read_text())
         config["global"] = {"scrape_interval": "3s", "evaluation_interval": "1s"}
-        shutil.copy(DEPLOY / "prometheus" / "alerts.yml", folder)
+        (folder / "alerts.yml").write_text(
+            yaml.safe_dump({"groups": [each | {"interval": "1s"} for each in rule_groups()]})
+        )
         (folder / "targets.yml").write_text(yaml.safe_dump([{"targets": list(instances.values())}]))
         server = stack.enter_context(prometheus(folder, config))
         eventually(lambda: server.values("up") == [1, 1, 1] and server.values('ALERTS{alertstate="firing"}'))
+        eventually(lambda: server.values("rate(gpuprobe_interconnect_bytes_total[1m])"))
+        eventually(lambda: server.values("tenant:gpuprobe_gpus_idle:sum") and server.values("gpuprobe_activity_ratio"))
         yield SimpleNamespace(server=server, daemons=daemons, instances=instances, green=green)
 
 
@@ -204,6 +210,13 @@ def test_one_daemon_gives_the_same_answer(fleet, tmp_path):
     status, of_daemon = gpuprobe_json("preflight", tmp_path / "job.yaml", "--server", url, "--any", "--timeout=60s")
     assert (status, of_daemon["margin_bytes"], of_daemon["export"]) == (0, of_fleet["margin_bytes"], of_fleet["export"])
     assert of_fleet["margin_bytes"] == 5 * GIB
+
+
+def test_a_fleet_has_each_hosts_memory_and_names_a_cards_fault(fleet):
+    hosts = {host.host: host for host in fleet_snapshots(fleet.server.url, Access(timeout=60))}
+    assert hosts["red"].host_memory.total_bytes == psutil.virtual_memory().total
+    assert hosts["green"].devices[0].reserved_bytes == GIB
+    assert hosts["green"].devices[8].problems[0] == "it has failed to remap a bad memory row"
 
 
 def test_a_stopped_host_is_dropped_and_named(fleet, tmp_path):

@@ -6,22 +6,35 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# One DaemonSet for each vendor, since NVIDIA's pods need a runtime that other nodes lack. Neither claims a GPU.
-# The labels are those that the vendors' GPU operators set. With an empty `nodeLabel`, every node gets a pod.
+# One DaemonSet for each vendor, since NVIDIA's pods need a runtime that other nodes lack. None claims a GPU.
+# The labels are those that the vendors' operators set. With an empty `nodeLabel`, every node gets a pod.
+# A node with several vendors' labels gets only the first one's pod, which reads the others' cards too where it may.
 nvidia:
   enabled: true
   nodeLabel: nvidia.com/gpu.present
-  # Empty if NVIDIA's runtime is the nodes' default.
-  runtimeClassName: nvidia
+  # `auto` is `nvidia`, unless Helm can see that the cluster has no such class. With none, the pod gets its GPUs from
+  # the nodes' default runtime, or from the GPU Operator's NRI plugin.
+  runtimeClassName: auto
+  # Where neither applies, as on GKE: the nodes' folder that holds libnvidia-ml.so.1. It makes the pod privileged.
+  driverLibraries: ""
+  # The pod always leaves a node whose nvidia.com/gpu.deploy.client label the GPU Operator turns off for a driver
+  # upgrade. This makes the operator wait for that too. It needs release 26.7, since older ones set no such label.
+  operatorClient: false
   # Reading MIG slices takes root and CAP_SYS_ADMIN.
   mig: false
-  # A node with both labels gets only the NVIDIA pod. This lets that pod read its AMD cards too.
   privileged: false
 amd:
   enabled: true
   nodeLabel: feature.node.kubernetes.io/amd-gpu
-  # The kernel describes a card only to a container that may open it, and short of claiming the card only
-  # a privileged one may. The daemon still does not run as root.
+  # Nodes with any of these labels get a pod too.
+  otherNodeLabels: [feature.node.kubernetes.io/amd-vgpu]
+  # Without it the daemon has each card's memory, sensors and health, but not its processes, its partitions or an
+  # APU's true memory: the kernel describes those only to a container that may open the card.
+  privileged: false
+intel:
+  enabled: false
+  nodeLabel: intel.feature.node.kubernetes.io/gpu
+  # Intel's drivers give the memory only to a process that opens the card, so the pod also runs as root.
   privileged: true
 
 port: 9840
@@ -37,8 +50,8 @@ extraEnv: []
 
 # Drivers report the host's process ids, so without this no memory is attributed to a pod or user.
 hostPID: true
-# Label tenants with namespace/name instead of the pod's UID. The names come from the folders in /var/log/pods,
-# so the daemon could then read every pod's log.
+# Label tenants with namespace/name instead of the pod's UID; `compatDcgm` does so too. The names come from the links
+# in /var/log/containers. The logs themselves are not mounted.
 podNames: false
 # The nodes' lease folder. Empty if nothing on them uses `gpuprobe run`.
 leaseFolder: /run/gpuprobe

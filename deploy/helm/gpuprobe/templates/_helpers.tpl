@@ -29,3 +29,14 @@ httpGet: {path: {{ .path }}, port: metrics}
 {{- end }}
 timeoutSeconds: 5
 {{- end -}}
+
+{{/* `lookup` finds nothing without a cluster, as under `helm template`, and the usual class is then assumed. */}}
+{{- define "gpuprobe.runtimeClass" -}}
+{{- if ne .runtimeClassName "auto" -}}
+{{- .runtimeClassName -}}
+{{- else if not .driverLibraries -}}
+{{- if or (not (lookup "v1" "Namespace" "" "kube-system")) (lookup "node.k8s.io/v1" "RuntimeClass" "" "nvidia") -}}
+nvidia
+{{- end -}}
+{{- end -}}
+{{- end -}}

@@ -1,10 +1,28 @@
-{{- range $vendor := list "nvidia" "amd" }}
+{{- /* The labels of the nodes that an earlier vendor's DaemonSet covers. An empty one is every node. */}}
+{{- $taken := list }}
+{{- range $vendor := list "nvidia" "amd" "intel" }}
 {{- $own := get $.Values $vendor }}
-{{- $besideNvidia := and (eq $vendor "amd") $.Values.nvidia.enabled }}
 {{- if $own.enabled }}
-{{- if and $besideNvidia (not $.Values.nvidia.nodeLabel) }}
-{{- fail "with no nvidia.nodeLabel every node has a pod already: set amd.enabled=false" }}
+{{- if has "" $taken }}
+{{- fail (printf "with an empty nodeLabel every node has a pod already: set %s.enabled=false" $vendor) }}
 {{- end }}
+{{- $labels := $own.nodeLabel | empty | ternary (list "") (prepend ($own.otherNodeLabels | default list) $own.nodeLabel) }}
+{{- $nvidia := eq $vendor "nvidia" }}
+{{- $runtimeClass := "" }}
+{{- $annotations := deepCopy $.Values.podAnnotations }}
+{{- $selector := deepCopy $.Values.nodeSelector }}
+{{- $client := "nvidia.com/gpu.deploy.client" }}
+{{- if $nvidia }}
+{{- $runtimeClass = include "gpuprobe.runtimeClass" $own }}
+{{- if not (or $runtimeClass $own.driverLibraries) }}
+{{- $_ := set $annotations "nvidia.cdi.k8s.io/container.gpuprobe" "management.nvidia.com/gpu=all" }}
+{{- end }}
+{{- if $own.operatorClient }}
+{{- $_ := set $selector $client "true" }}
+{{- end }}
+{{- end }}
+{{- $privileged := or $own.privileged (not (empty $own.driverLibraries)) }}
+{{- $podNames := or $.Values.podNames $.Values.compatDcgm }}
 {{- with $ }}
 ---
 apiVersion: apps/v1
@@ -30,7 +48,7 @@ spec:
         {{- with .Values.podLabels }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
-      {{- with .Values.podAnnotations }}
+      {{- with $annotations }}
       annotations: {{ toJson . }}
       {{- end }}
     spec:
@@ -38,33 +56,38 @@ spec:
       # Or a Service named gpuprobe would set GPUPROBE_* variables.
       enableServiceLinks: false
       hostPID: {{ .Values.hostPID }}
-      {{- with $own.runtimeClassName }}
+      {{- with $runtimeClass }}
       runtimeClassName: {{ quote . }}
       {{- end }}
       {{- with .Values.priorityClassName }}
       priorityClassName: {{ quote . }}
       {{- end }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
+      nodeSelector: {{ toJson $selector }}
       tolerations: {{ toJson .Values.tolerations }}
-      {{- if or $own.nodeLabel $besideNvidia }}
+      {{- if or $own.nodeLabel $taken $nvidia }}
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
+              {{- range $label := $labels }}
+              {{- /* The operator's label must be on, or absent. A DaemonSet removes its pod once neither holds. */}}
+              {{- range $rule := $nvidia | ternary (list "In, values: [\"true\"]" "DoesNotExist") (list "") }}
               - matchExpressions:
-                  {{- with $own.nodeLabel }}
+                  {{- with $label }}
                   - {key: {{ quote . }}, operator: In, values: ["true"]}
                   {{- end }}
-                  {{- if $besideNvidia }}
-                  - {key: {{ quote .Values.nvidia.nodeLabel }}, operator: NotIn, values: ["true"]}
+                  {{- with $rule }}
+                  - {key: {{ $client }}, operator: {{ . }}}
                   {{- end }}
+                  {{- range $taken }}
+                  - {key: {{ quote . }}, operator: NotIn, values: ["true"]}
+                  {{- end }}
+              {{- end }}
+              {{- end }}
       {{- end }}
       securityContext:
         seccompProfile: {type: RuntimeDefault}
-        {{- if .Values.podNames }}
-        supplementalGroups: [0]
-        {{- end }}
       {{- if .Values.leaseFolder }}
       initContainers:
         # The kubelet creates a missing folder with a mode that lets no job put a lease in it.
@@ -98,7 +121,10 @@ spec:
             {{- if .Values.webConfigSecret }}
             - {name: GPUPROBE_WEB_CONFIG, value: /etc/gpuprobe/web.yml}
             {{- end }}
-            {{- if eq $vendor "nvidia" }}
+            {{- with $own.driverLibraries }}
+            - {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib}
+            {{- end }}
+            {{- if $nvidia }}
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             {{- end }}
             {{- if $own.mig }}
@@ -119,12 +145,14 @@ spec:
           resources: {{ toJson .Values.resources }}
           securityContext:
             readOnlyRootFilesystem: true
-            privileged: {{ $own.privileged }}
-            allowPrivilegeEscalation: {{ or $own.privileged $own.mig | default false }}
+            privileged: {{ $privileged }}
+            allowPrivilegeEscalation: {{ or $privileged $own.mig | default false }}
             runAsGroup: 65532
             {{- if $own.mig }}
             runAsUser: 0
             capabilities: {drop: [ALL], add: [SYS_ADMIN]}
+            {{- else if eq $vendor "intel" }}
+            runAsUser: 0
             {{- else }}
             runAsUser: 65532
             runAsNonRoot: true
@@ -132,8 +160,11 @@ spec:
             {{- end }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
-            {{- if .Values.podNames }}
-            - {name: pod-logs, mountPath: /var/log/pods, readOnly: true}
+            {{- if $own.driverLibraries }}
+            - {name: driver, mountPath: /usr/local/nvidia/lib, readOnly: true}
+            {{- end }}
+            {{- if $podNames }}
+            - {name: log-names, mountPath: /var/log/containers, readOnly: true}
             {{- end }}
             {{- if .Values.leaseFolder }}
             - {name: leases, mountPath: /run/gpuprobe, readOnly: true}
@@ -144,9 +175,13 @@ spec:
       volumes:
         - name: tmp
           emptyDir: {sizeLimit: 64Mi}
-        {{- if .Values.podNames }}
-        - name: pod-logs
-          hostPath: {path: /var/log/pods, type: Directory}
+        {{- with $own.driverLibraries }}
+        - name: driver
+          hostPath: {path: {{ quote . }}, type: Directory}
+        {{- end }}
+        {{- if $podNames }}
+        - name: log-names
+          hostPath: {path: /var/log/containers, type: Directory}
         {{- end }}
         {{- with .Values.leaseFolder }}
         - name: leases
@@ -157,5 +192,6 @@ spec:
           secret: {secretName: {{ quote . }}}
         {{- end }}
 {{- end }}
+{{- $taken = concat $taken $labels }}
 {{- end }}
 {{- end }}

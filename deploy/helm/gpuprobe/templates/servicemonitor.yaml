@@ -20,8 +20,8 @@ spec:
       relabelings:
         # A GPU's series stay the same when the daemon's pod is replaced.
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance}
-        # `pod` and `container` name the tenants that hold memory, not the daemon.
-        - {action: labeldrop, regex: pod|container}
+        # These name the tenants that hold memory, not the daemon.
+        - {action: labeldrop, regex: pod|container{{ if .Values.compatDcgm }}|namespace{{ end }}}
       {{- with .Values.serviceMonitor.endpoint }}
       {{- toYaml . | nindent 6 }}
       {{- end }}
