@@ -1,4 +1,4 @@
-"""`gpuprobe doctor`: why a backend sees nothing, and the fix."""
+"""`gpuprobe doctor`: what is wrong with a backend or a card, and the fix."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _INDENT = " " * 9
 @timeout_option
 @json_option
 def command(backends: tuple[str, ...] | None, timeout: float, as_json: bool) -> int:
-    """Say why a backend sees nothing, and how to fix it.
+    """Say what is wrong with a backend or a card, and how to fix it.
 
     Exits with 3 when it finds a problem. Having no such hardware is not one.
 

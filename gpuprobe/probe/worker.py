@@ -29,11 +29,15 @@ _SETTINGS = {
 }
 
 
+def import_paths() -> list[str]:
+    """Where an interpreter that is started without `site` finds gpuprobe and its dependencies."""
+    return [*filter(None, sys.path), os.path.dirname(os.path.dirname(gpuprobe.__file__))]
+
+
 class Worker:
     """A process that runs one backend's reader. The kernel kills it when the thread that started it ends."""
 
     def __init__(self, backend: str) -> None:
-        paths = [*filter(None, sys.path), os.path.dirname(os.path.dirname(gpuprobe.__file__))]
         # Workers see every device. The variables are applied afterwards, by `visible`.
         environ = {name: value for name, value in os.environ.items() if name not in VARIABLES} | _SETTINGS
         descriptors: list[int] = []
@@ -43,7 +47,7 @@ class Worker:
             stdin, self._requests, self._replies, stdout, self._stderr, stderr = descriptors
             self.pid = os.posix_spawn(
                 sys.executable,
-                [sys.executable, "-S", "-c", _START, backend, str(os.getpid()), *paths],
+                [sys.executable, "-S", "-c", _START, backend, str(os.getpid()), *import_paths()],
                 environ,
                 file_actions=[(os.POSIX_SPAWN_DUP2, end, number) for number, end in enumerate((stdin, stdout, stderr))],
                 setpgroup=0,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import prometheus_client
 from prometheus_client.openmetrics.exposition import generate_latest
 
-from gpuprobe.serve.metric import Key, Metric, PageData, Series
+from gpuprobe.serve.metric import Key, Metric, PageData
 
 TEXT = "text/plain; version=0.0.4; charset=utf-8"
 OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
@@ -26,7 +26,7 @@ class _Family:
 
     def __init__(self, metric: Metric) -> None:
         self._metric = metric
-        self._series: Series = {}
+        self._values: tuple[float, ...] = ()
         self._templates: dict[Key, bytes] = {}
         self.lines = b""
         name, kind = metric.name, metric.kind
@@ -40,13 +40,13 @@ class _Family:
 
     def update(self, data: PageData) -> None:
         series = self._metric.read(data)
-        if series == self._series:
-            return
+        values = tuple(series.values())
         if list(series) != list(self._templates):
             known = self._templates | self._lay_out([key for key in series if key not in self._templates])
             self._templates = {key: known[key] for key in series}
-        self.lines = b"".join(self._templates.values()) % tuple(series.values())
-        self._series = series
+        elif values == self._values:
+            return
+        self.lines, self._values = b"".join(self._templates.values()) % values, values
 
     def _lay_out(self, keys: list[Key]) -> dict[Key, bytes]:
         name, labels = self._metric.name, self._metric.labels

@@ -11,7 +11,6 @@ from gpuprobe.errors import InputError
 from gpuprobe.probe.access import OLDEST_READING
 from gpuprobe.serve.messages import Request, Response, plain
 from gpuprobe.serve.pages import Pages, negotiate
-from gpuprobe.serve.status_page import status_page
 from gpuprobe.serve.work_queue import Deferred, WorkQueue
 from gpuprobe.snapshot import Snapshot
 
@@ -37,7 +36,7 @@ class Routes:
                 ("POST",),
                 lambda request: Deferred(self._api, lambda: self._preflight(request.body)),
             ),
-            "/": (_READ, lambda _: Deferred(self._api, lambda: status_page(pages.snapshot))),
+            "/": (_READ, lambda _: Deferred(self._api, self._status)),
         }
 
     def __call__(self, request: Request) -> Response | Deferred:
@@ -58,6 +57,11 @@ class Routes:
             return plain(200, "ready")
         states = "".join(f"\n{backend.name}: {backend.state}" for backend in snapshot.backends)
         return plain(503, f"no backend has fresh data{states}")
+
+    def _status(self) -> Response:
+        from gpuprobe.serve.status_page import status_page
+
+        return status_page(self._pages.snapshot)
 
     def _preflight(self, body: bytes) -> Response:
         # Most daemons are only ever scraped, and need not hold these.

@@ -119,3 +119,16 @@ def test_a_card_on_the_bus_tells_a_missing_driver_from_missing_hardware(tmp_path
     done = subprocess.run(tree.wrap([*GPUPROBE, "doctor", "--json", *PROBE]), capture_output=True)
     assert done.returncode == status
     assert words in json.loads(done.stdout)["findings"][0]["fix"]
+
+
+@pytest.mark.parametrize("words", [["devices"], ["devices", "--json"], ["doctor"]], ids=" ".join)
+def test_a_name_that_the_terminal_cannot_encode_is_escaped(nvml, words):
+    nvml.set(0, name="显卡", remap_pending=1)
+    done = gpuprobe(*words, *PROBE, env={"PYTHONIOENCODING": "latin-1"})
+    assert ("\\u663e" in done.stdout, done.stderr) == (True, "")
+
+
+def test_a_divided_card_has_a_row_for_its_sensors(nvml):
+    nvml.set(0, slices=[mig_slice(0), mig_slice(1)])
+    (row,) = (line for line in gpuprobe("devices", *PROBE).stdout.splitlines() if "whole card" in line)
+    assert (row.split()[0], row.split()[-4:]) == ("0*", ["34", "C", "62", "W"])

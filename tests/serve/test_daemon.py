@@ -157,3 +157,16 @@ def test_it_reports_the_hosts_memory_and_not_its_own_limit(nvml):
     with Daemon("--backends", "nvml", env={"SLURM_MEM_PER_NODE": "1"}) as daemon:
         assert daemon.wait_until_ready().scrape().value("host_memory_total_bytes") == psutil.virtual_memory().total
         assert json.loads(daemon.request("/api/v1/devices").body)["host_memory"]["limited_by"] == "the host"
+
+
+def test_a_small_body_cannot_expand_through_aliases(nvml):
+    body = "memory: 1GiB\nkernels: [&k {name: " + "x" * 32_000 + ", local_size: 4096}" + ",*k" * 11_000 + "]"
+    with Daemon("--backends", "nvml") as daemon:
+        reply = daemon.wait_until_ready().request("/api/v1/preflight", body.encode())
+    assert (reply.status, len(reply.body) < 1000) == (400, True)
+
+
+def test_it_can_be_found_by_its_name_and_arguments(nvml):
+    with Daemon("--backends", "nvml") as daemon:
+        process = psutil.Process(daemon.process.pid)
+        assert (process.name(), process.cmdline()[-4:]) == ("gpuprobe", ["gpuprobe", "serve", "--backends", "nvml"])

@@ -78,7 +78,7 @@ def test_the_api_judges_against_what_leases_leave_and_counts_its_verdicts(daemon
     before = daemon.scrape().value("preflight_total", verdict="rejected")
     status, verdict = preflight(daemon, b'{"memory": "39GiB"}')
     assert (status, verdict["verdict"], verdict["margin_bytes"]) == (200, "fits", GIB)
-    assert verdict["export"] == {"CUDA_VISIBLE_DEVICES": "GPU-a"}
+    assert verdict["export"] == {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     status, verdict = preflight(daemon, "memory: 41GiB".encode("utf-16"))
     assert (status, verdict["verdict"], verdict["reasons"][0]["code"]) == (200, "rejected", "memory")
     assert daemon.scrape().value("preflight_total", verdict="rejected") == before + 1
