@@ -4,7 +4,13 @@ import tempfile
 
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
-sizes = {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+sizes = {
+    "vocab_size": 512,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 model = LlamaForCausalLM._from_config(LlamaConfig(**sizes, use_cache=False), attn_implementation="eager")
 samples = [{"input_ids": [5] * 32, "labels": [5] * 32}] * 320
 arguments = TrainingArguments(

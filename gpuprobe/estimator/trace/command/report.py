@@ -51,6 +51,7 @@ def _trace_of(run: DryRun) -> Trace:
         convolutions=run.convolutions,
         units=[],
         marks=[],
+        streams=run.streams,
         layers=(),
         parameters=run.parameters,
         trainable_parameters=run.trainable_parameters,
@@ -96,7 +97,7 @@ def footprint_of(job: Job, run: DryRun, device: Device, *, need_only: bool = Fal
         largest_allocation_bytes=peaks.largest,
         # The doubts are of separate things, so they add as independent errors do.
         likely_error=peaks.likely_error(hypot(LIKELY_ERROR, *run.doubts.values())),
-        assumptions=(f"dry-run with {versions}", *map(printable, run.assumptions)),
+        assumptions=(f"dry run with {versions}", *map(printable, run.assumptions)),
         unmodelled=tuple(unmodelled),
         only_adds=frozenset(text for text, only_adds in unmodelled.items() if only_adds),
         warnings=tuple(map(printable, run.warnings)),

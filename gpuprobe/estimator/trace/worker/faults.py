@@ -28,8 +28,12 @@ class BadSetting(Exception):
 class Untraceable(BaseException):
     """Not an Exception, so that a fallback in the job's code cannot swallow it and take a path that is never run."""
 
+    # The latest one, for code that catches everything.
+    latest: Untraceable | None = None
+
     def __init__(self, operation: str | None, problem: str) -> None:
         super().__init__(problem)
+        Untraceable.latest = self
         setattr(self, _OPERATION, operation)
 
 

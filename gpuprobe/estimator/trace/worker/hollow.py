@@ -50,7 +50,9 @@ def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 def hollow(layout: Layout) -> tuple[Any, mmap.mmap]:
     """A tensor that reads as zeros, and the region under it, which lives as long as the tensor's storage."""
     # An empty tensor gets one element, so that it too has an address of its own.
-    region = mmap.mmap(-1, layout.nbytes or layout.dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    region = mmap.mmap(
+        -1, layout.nbytes or layout.dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    )
     return torch.frombuffer(region, dtype=layout.dtype).as_strided_(layout.shape, layout.strides), region
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +32,8 @@ class Pass(NamedTuple):
     # The elements of its inputs.
     size: int
     phase: str
+    # How many token ids it was given first, if that is what it runs on without gradients.
+    tokens: int | None
 
 
 class Activity:
@@ -40,7 +41,7 @@ class Activity:
         self._session, self._device, self._ledger = session, session.device, session.device.ledger
         self.passes: list[Pass] = []
         self.backwards = self.batches = self._steps = 0
-        # The sum of those counts. A loop in whose turn it does not change is left alone.
+        # The sum of those counts. A loop in whose iteration it does not change is left alone.
         self.ticks = 0
         self.phases = {"load": None}
         self.has_optimizer = False
@@ -52,6 +53,8 @@ class Activity:
         # Set by the loops: whether the innermost one has been running models without training them.
         self.in_inference_loop = lambda: False
         self.after_step = lambda: None
+        # While this is a list, a model runs once more and then gives the same output again.
+        self.reused_outputs: list[Any] | None = None
         self._models: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._trained: set[int] = set()
         self._stepping = 0
@@ -63,24 +66,29 @@ class Activity:
 
     @property
     def is_busy(self) -> bool:
-        """Whether the running code is inside a model, a backward pass or an optimizer, or on another thread."""
+        """Whether the running code is inside a model, a backward pass, an optimizer or a dataset."""
         in_optimizer = self._stepping and self._ledger.phase == "optimizer"
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        return bool(self._device.module_depth or self._device.in_backward or in_optimizer or not on_main_thread)
+        call = self._device.call
+        return bool(call.module_depth or call.in_dataset or self._device.in_backward or in_optimizer)
 
     def install(self) -> None:
         call, start = torch.nn.Module._call_impl, torch.optim.Optimizer.__init__
 
         def call_module(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if threading.current_thread() is not threading.main_thread():
-                return call(module, *args, **kwargs)
-            if not (self._device.module_depth or self._device.in_backward):
+            if not (self._device.call.module_depth or self._device.in_backward):
                 self._begin_pass(module, (args, kwargs))
-            self._device.module_depth += 1
+                if self.reused_outputs is not None and self.passes[-1].model == id(module):
+                    if not self.reused_outputs:
+                        self.reused_outputs.append(run_module(module, args, kwargs))
+                    return self.reused_outputs[0]
+            return run_module(module, args, kwargs)
+
+        def run_module(module: Any, args: Any, kwargs: Any) -> Any:
+            self._device.call.module_depth += 1
             try:
                 return call(module, *args, **kwargs)
             finally:
-                self._device.module_depth -= 1
+                self._device.call.module_depth -= 1
 
         def start_optimizer(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             self.has_optimizer = True
@@ -108,7 +116,9 @@ class Activity:
             return
         phase = self._phase_of(model)
         self.enter(phase)
-        self.passes.append(Pass(id(model), sum(each.numel() for each in tensors), phase))
+        reads_tokens = tensors and not tensors[0].is_floating_point() and not torch.is_grad_enabled()
+        tokens = tensors[0].numel() if reads_tokens else None
+        self.passes.append(Pass(id(model), sum(each.numel() for each in tensors), phase, tokens))
         self.ticks += 1
 
     def _is_on_gpu(self, model: Any, inputs: list[Any]) -> bool:
@@ -163,7 +173,7 @@ class Activity:
         self.backwards += 1
         self.ticks += 1
         self.batch_size = self.batch_size or self.last_batch_size
-        if device.module_depth and phase in _STAGES:
+        if device.call.module_depth and phase in _STAGES:
             self.enter(phase)
         elif self._stepping and device.ledger.used_on_gpus:
             self.enter("optimizer")

@@ -21,7 +21,7 @@ class _Condition:
         self.gap: float | None = None
         self.pace: float | None = None
         self.value: Any = None
-        self.tick = self.steps = self.backwards = -1
+        self.tick = self.iteration = self.steps = self.backwards = -1
         self.is_met = False
         self.times_met = 0
 
@@ -32,20 +32,20 @@ class Branches:
         self._conditions: dict[str, _Condition] = {}
 
     def _look(self, place: str) -> tuple[_Condition, Loop] | None:
-        if not self._activity.ticks or self._loops.in_dataset or self._activity.is_busy:
+        if not self._activity.ticks or self._activity.is_busy:
             return None
         loop = self._loops.working or (self._loops.active[-1] if self._loops.active else None)
         return (self._conditions.setdefault(place, _Condition()), loop) if loop else None
 
-    def _turns_away(self, condition: _Condition, gap: float, moved: float) -> float | None:
+    def _iterations_away(self, condition: _Condition, loop: Loop, gap: float, moved: float) -> float | None:
         """How many more evaluations it takes to close `gap`. None unless the counter is seen to move evenly."""
-        is_even = moved > 0 and moved in (1, condition.pace)
-        condition.pace, condition.tick = moved, self._activity.ticks
+        is_even = moved > 0 and moved in (1, condition.pace, loop.iterations - condition.iteration)
+        condition.pace, condition.tick, condition.iteration = moved, self._activity.ticks, loop.iterations
         return gap / moved if is_even else None
 
-    def _is_reached(self, turns_away: float) -> bool:
+    def _is_reached(self, iterations_away: float) -> bool:
         lengths = [inf if loop.length is None else loop.length for loop in self._loops.active if loop.is_working]
-        return turns_away < min(prod(lengths), self._loops.step_limit or inf)
+        return iterations_away < min(prod(lengths), self._loops.step_limit or inf)
 
     def remainder(self, place: str, counter: Any, period: Any, wanted: Any, may_step: bool) -> Any:
         """`counter % period`, in a condition that compares it with `wanted` and that `may_step` the optimizer."""
@@ -57,7 +57,7 @@ class Branches:
             return wanted if condition.is_met else result
         moved = 0 if condition.value is None or condition.tick == activity.ticks else counter - condition.value
         is_first = condition.value is None
-        away = self._turns_away(condition, (wanted - counter) % period, moved)
+        away = self._iterations_away(condition, loop, (wanted - counter) % period, moved)
         # Two passes with no step between them are gradient accumulation, which this may be counting.
         accumulates = may_step and condition.steps == activity.steps and activity.backwards > condition.backwards
         is_due = away is not None and self._is_reached(away)
@@ -74,10 +74,12 @@ class Branches:
     def _record(self, condition: _Condition, loop: Loop, is_pending: bool) -> None:
         if condition.is_met and loop.is_steady:
             if not condition.times_met:
-                loop.last_branch = loop.turns
+                loop.last_branch = loop.iterations
             condition.times_met += 1
             is_pending = False
-        (loop.waiting.add if is_pending else loop.waiting.discard)(condition)
+        loop.waiting.pop(condition, None)
+        if is_pending:
+            loop.waiting[condition] = loop.iterations
 
     def compare(self, place: str, role: str, name: str, left: Any, right: Any) -> Any:
         """A comparison with a counter. Its role is "branch", "exit", "while" or "trim"."""
@@ -90,26 +92,38 @@ class Branches:
             return result or (condition.is_met and role != "while")
         moved = 0 if condition.gap is None or condition.tick == self._activity.ticks else condition.gap - gap
         condition.gap = gap
-        away = self._turns_away(condition, gap, moved)
+        away = self._iterations_away(condition, loop, gap, moved)
         if away is None or result != (role == "while"):
             condition.is_met = False
-            loop.waiting.discard(condition)
+            loop.waiting.pop(condition, None)
             return result
         if role != "branch":
-            self._note_limit(role, loop, round(away) + loop.turns + 1)
+            self._note_limit(role, loop, round(away) + loop.iterations + 1)
             return result or (role == "exit" and loop.is_ending)
         is_due = self._is_reached(away)
         condition.is_met = is_due and (name != "Eq" if condition.times_met else loop.is_steady)
         self._record(condition, loop, is_pending=is_due and not condition.times_met)
         return condition.is_met
 
-    def _note_limit(self, role: str, loop: Loop, turns: int) -> None:
+    def before_evaluation(self, place: str, is_timed: bool, result: Any) -> Any:
+        """A condition that guards an evaluation, and that no counter decides. One on the clock is met once."""
+        if not (found := self._look(place)):
+            return result
+        taken = self._loops.evaluations
+        is_met = bool(result) or (is_timed and found[1].is_steady and not taken.get(place))
+        taken[place] = is_met or taken.get(place, False)
+        if is_timed:
+            found[0].is_met = is_met
+            self._record(*found, is_pending=not taken[place])
+        return is_met
+
+    def _note_limit(self, role: str, loop: Loop, iterations: int) -> None:
         if role == "trim":
-            loop.capacity = turns
+            loop.capacity = iterations
             return
         if role == "exit":
             self._loops.with_exits.add(loop)
         if loop.trains and not loop.holds_training_loop:
-            self._loops.step_limit = turns
-        if loop.length is None or (turns < loop.length and not loop.holds_training_loop):
-            loop.length = turns
+            self._loops.step_limit = iterations
+        if loop.length is None or (iterations < loop.length and not loop.holds_training_loop):
+            loop.length = iterations

@@ -42,8 +42,12 @@ def _is_large_float(tensor: Any) -> bool:
 
 
 class Call(threading.local):
-    """The torch function that this thread's Python code is in."""
+    """What this thread's Python code is in."""
 
+    # How many modules' forward passes are under way, and whether a dataset's code is running.
+    module_depth = 0
+    in_dataset = False
+    # The torch function, and its arguments.
     name = ""
     arguments: Any = ()
     # The GPU or HOST that it names.
@@ -62,8 +66,7 @@ class ScriptDevice(HollowDevice):
         self.ledger = ScriptLedger()
         self.call = Call()
         self.operations = 0
-        # How many modules' forward passes are under way.
-        self.module_depth = 0
+        self._last_gpu: int | None = HOST
         # Operation, as "namespace::name" -> torch code to run in its place.
         self.rules: dict[str, Callable[..., Any]] = {
             # Hollow gradients never overflow, so no step is skipped.
@@ -166,6 +169,7 @@ class ScriptDevice(HollowDevice):
         blocks = [self.ledger.find(tensor) for tensor in tensors]
         source = next((block.gpu for block in blocks if block and block.gpu is not HOST), HOST)
         gpu = self._destination(kind, kwargs, source, bool(tensors))
+        self._last_gpu = self._last_gpu if gpu is HOST else gpu
         if "device" in kwargs:
             kwargs = {
                 **kwargs,
@@ -200,7 +204,10 @@ class ScriptDevice(HollowDevice):
             return source
         if call.name in ("tensor", "as_tensor"):
             return HOST
-        # A kernel or a gradient formula is making a tensor beside those of the call.
+        if self.in_backward and call.name in ("backward", "grad") and self._last_gpu is not HOST:
+            # A gradient's formula is making a tensor beside those that it has just worked on.
+            return self._last_gpu
+        # A kernel is making a tensor beside those of the call.
         return next((gpu for gpu in map(self.gpu_of, leaves(call.arguments)) if gpu is not HOST), HOST)
 
     def _on_host(self, op: Any, kind: Kind, args: Any, kwargs: Any) -> Any:
@@ -288,5 +295,5 @@ class ScriptDevice(HollowDevice):
 
     def _trust_choices(self, indices: Any) -> None:
         # Outside a model, topk picks predictions, and routes nothing.
-        if self.module_depth or self.in_backward:
+        if self.call.module_depth or self.in_backward:
             super()._trust_choices(indices)

@@ -1,4 +1,4 @@
-"""Memory that each turn of a loop keeps for good, and the line that keeps it."""
+"""Memory that each iteration of a loop keeps for good, and the line that keeps it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import gc
 import sys
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import islice
 from statistics import median_low
 from typing import Any, NamedTuple
@@ -22,9 +23,9 @@ _MOST_ITEMS = 64
 
 
 class Mark(NamedTuple):
-    """The state at the end of a turn."""
+    """The state at the end of an iteration."""
 
-    turns: int
+    iterations: int
     blocks: int
     used: int
     operations: int
@@ -33,16 +34,17 @@ class Mark(NamedTuple):
     steps: int
 
 
+@dataclass
 class Growth:
-    def __init__(self, bytes_per_turn: int, oldest: int, newest: int, line: Line | None, capacity: int | None) -> None:
-        self.bytes_per_turn = bytes_per_turn
-        # Two of the blocks that are kept.
-        self.oldest, self.newest = oldest, newest
-        self.line = line
-        # The most turns that the container holds.
-        self.capacity = capacity
-        self.turns_seen = 0
-        self.turns: int | None = None
+    bytes_per_iteration: int
+    # One of the first blocks that were kept, and those of the latest iteration.
+    oldest: int
+    newest: list[int]
+    line: Line | None
+    # The most iterations that the container holds.
+    capacity: int | None = None
+    iterations_seen: int = 0
+    iterations: int | None = None
 
 
 class Keepers:
@@ -96,11 +98,14 @@ class Keepers:
         marks = marks[1:][-_STRETCHES - 2 :]
         stretches = list(zip(marks, marks[1:]))  # noqa: B905, RUF007
         kept = [self._survivors(start, stop) for start, stop in stretches[:-1]]
-        sizes = [self._bytes(blocks) // (stop.turns - start.turns) for blocks, (start, stop) in zip(kept, stretches)]  # noqa: B905
+        sizes = [
+            self._bytes(blocks) // (stop.iterations - start.iterations)
+            for blocks, (start, stop) in zip(kept, stretches)
+        ]
         if all(sizes):
             return self._growth(median_low(sizes), kept[0], kept[-1])
-        # A tensor that is joined to more in each turn leaves no old block behind.
-        sizes = [(stop.used - start.used) // (stop.turns - start.turns) for start, stop in stretches]
+        # A tensor that is joined to more in each iteration leaves no old block behind.
+        sizes = [(stop.used - start.used) // (stop.iterations - start.iterations) for start, stop in stretches]
         latest = self._survivors(*stretches[-1])
         if len(sizes) < _STRETCHES or min(sizes) <= 0 or collected or not latest:
             return None
@@ -109,11 +114,17 @@ class Keepers:
         return self._growth(median_low(sizes), grown, grown)
 
     def _growth(self, size: int, oldest: list[int], newest: list[int]) -> Growth:
+        size_of = self._ledger.sizes.__getitem__
+        growth = Growth(size, max(oldest, key=size_of), newest, self._ledger.entries[max(newest, key=size_of)].line)
+        if noted := [index for index in newest if index in self._places]:
+            growth.line, growth.capacity = self._places[max(noted, key=size_of)]
+        elif oldest is not newest and self._last_graph:
+            growth.line = self._last_graph
+        return growth
+
+    def project(self, growth: Growth, iterations: int) -> None:
+        """Puts on record what that many more iterations would keep, shared among the latest one's blocks."""
         sizes = self._ledger.sizes
-        largest = max(newest, key=sizes.__getitem__)
-        noted = max((index for index in newest if index in self._places), key=sizes.__getitem__, default=None)
-        if noted is not None:
-            line, capacity = self._places[noted]
-            return Growth(size, max(oldest, key=sizes.__getitem__), largest, line, capacity)
-        found = self._last_graph if oldest is not newest and self._last_graph else self._ledger.entries[largest].line
-        return Growth(size, max(oldest, key=sizes.__getitem__), largest, found, None)
+        total = sum(sizes[index] for index in growth.newest)
+        for index in growth.newest:
+            self._ledger.extend(index, growth.bytes_per_iteration * iterations * sizes[index] // max(1, total))

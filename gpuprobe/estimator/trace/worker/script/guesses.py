@@ -14,10 +14,11 @@ import torch
 
 from ..faults import calling_frame
 from ..values import refuse
-from .syntax import leaves_early
+from .syntax import called_name, leaves_early
 
-# A loop that only a guess can end, such as a test for convergence, is let go after this many turns.
+# A loop that only a guess can end, such as a test for convergence, is let go after this many iterations.
 _MOST_STEERED = 4096
+_NEVER_GUESSED = ("isnan", "isinf", "isfinite")
 _steered: Counter[tuple[str, int]] = Counter()
 
 
@@ -105,10 +106,19 @@ def _conditions(path: str) -> dict[int, bool]:
     wanted = {}
     for node in ast.walk(tree):
         if isinstance(node, (ast.Assert, ast.While)) or (isinstance(node, ast.If) and leaves_early(node.body)):
-            negated = any(isinstance(each, ast.Not) for each in ast.walk(node.test))
-            for line in range(node.test.lineno, (node.test.end_lineno or 0) + 1):
-                wanted[line] = isinstance(node, ast.If) == negated
+            values = _values_for(node.test, not isinstance(node, ast.If))
+            if len(values) == 1:
+                wanted.update(dict.fromkeys(range(node.test.lineno, (node.test.end_lineno or 0) + 1), values.pop()))
     return wanted
+
+
+def _values_for(test: ast.expr, outcome: bool) -> set[bool]:
+    """What the parts of a condition must be for it to have that outcome. Checks for NaN are never guesses."""
+    if isinstance(test, ast.BoolOp):
+        return {value for each in test.values for value in _values_for(each, outcome)}
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return _values_for(test.operand, not outcome)
+    return set() if any(called_name(each) in _NEVER_GUESSED for each in ast.walk(test)) else {outcome}
 
 
 def has_guess(value: Any) -> bool:

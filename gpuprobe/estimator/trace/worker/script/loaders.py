@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import linecache
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import chain, islice
@@ -10,7 +12,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data._utils import worker
 
-from ..faults import calling_line
+from ..faults import calling_frame, calling_line
 from .loops import Loop, Loops
 from .scanning import Scan, fresh
 
@@ -18,6 +20,7 @@ from .scanning import Scan, fresh
 _SLOW_BATCH_SECONDS = 0.05
 # Allowance for a larger sample in the part of a dataset that was not read.
 _UNSCANNED_ERROR = 0.10
+_MOST_BY_HAND = 32
 
 
 class Loaders:
@@ -42,13 +45,13 @@ class Loaders:
     @contextmanager
     def reading(self, loader: Any) -> Iterator[None]:
         """Around a dataset's code. What would run in worker processes cannot use the GPU, and is not watched."""
-        loops = self.loops
-        before, loops.in_dataset = loops.in_dataset, True
+        device = self.loops.session.device
+        before, device.call.in_dataset = device.call.in_dataset, True
         try:
-            with loops.session.device.real() if loader.num_workers else nullcontext():
+            with device.real() if loader.num_workers else nullcontext():
                 yield
         finally:
-            loops.in_dataset = before
+            device.call.in_dataset = before
 
     def scan(self, loader: Any) -> Scan:
         key = id(loader.dataset), getattr(loader.batch_sampler, "batch_size", None)
@@ -60,17 +63,20 @@ class Loaders:
 
     def report(self, loader: Any, scan: Scan) -> None:
         session = self.loops.session
-        name = type(loader.dataset).__name__
         total = f" of {length:,}" if (length := _length(loader.dataset)) else ""
         if scan.is_ragged and scan.is_whole:
-            session.assume(f"the samples of {name} vary in size, so the largest batch that its loader can give was run")
+            session.assume(
+                "the samples of the dataset vary in size, so the largest batch that its loader can give was run"
+            )
         elif scan.is_ragged:
-            text = f"the samples of {name} vary in size, and only {scan.seen:,}{total} were scanned for the largest"
+            text = (
+                f"the samples of the dataset vary in size, and only {scan.seen:,}{total} were scanned for the largest"
+            )
             session.warn(text)
             session.doubts[text] = _UNSCANNED_ERROR
         elif not scan.is_whole:
             session.assume(
-                f"the {scan.seen:,}{total} samples of {name} that were scanned are alike, as the rest are taken to be"
+                "only part of the dataset was scanned, and its other samples are taken to be of the same size"
             )
 
     def repeated(self, loader: Any, scan: Scan, size: int) -> Any:
@@ -92,6 +98,9 @@ class _Batches:
         self._items: Iterator[Any] | None = None
         self._own_loop: Loop | None = None
         self._ends_early = loaders.end_early
+        # The batches in a row that a model has taken with no loop's iteration ending, and the counts at the last.
+        self._unwatched = 0
+        self._counts = (-1, -1)
 
     def __iter__(self) -> _Batches:
         return self
@@ -101,7 +110,7 @@ class _Batches:
 
     def __next__(self) -> Any:
         loops = self._loops
-        if loops.in_dataset:
+        if loops.session.device.call.in_dataset:
             # A loader inside a dataset only feeds the one outside.
             return self._next()[0]
         if loops.fetching:
@@ -117,7 +126,7 @@ class _Batches:
         except StopIteration:
             self._close()
             raise
-        if self._ends_early and not self._own_loop:
+        if not self._own_loop and (self._ends_early or self._is_unwatched()):
             line = calling_line()
             self._own_loop = loops.begin("{}:{}".format(*line) if line else "a library", self._length)
             self._own_loop.has_loader = True
@@ -125,6 +134,19 @@ class _Batches:
         return batch
 
     next = __next__
+
+    def _is_unwatched(self) -> bool:
+        """Whether the code that takes the batches is in no loop that can be shortened, as in `sum(map(test, loader))`."""
+        counts = self._loops.iterations, len(self._loops.activity.passes)
+        is_unwatched = counts[0] == self._counts[0] and counts[1] > self._counts[1]
+        self._unwatched, self._counts = self._unwatched + 1 if is_unwatched else 0, counts
+        if self._unwatched < 2 or threading.current_thread() is not threading.main_thread():
+            return False
+        # Code that calls `next` may not be ready for the end, so it gets more batches than a short list would take.
+        frame = calling_frame()
+        return self._unwatched > _MOST_BY_HAND or "next(" not in linecache.getline(
+            frame.f_code.co_filename, frame.f_lineno
+        )
 
     def _close(self) -> None:
         if loop := self._own_loop:

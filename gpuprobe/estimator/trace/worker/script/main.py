@@ -56,7 +56,7 @@ def run(request_file: str) -> NoReturn:
 
 def _install(session: Session) -> Loops:
     from ..cuda_shim import use_cuda_kernels
-    from . import cuda_api, eager, generation, placement, rewrite, trainers
+    from . import cuda_api, data_parallel, eager, generation, placement, rewrite, trainers
     from .activity import Activity
     from .device import ScriptDevice
     from .loaders import Loaders
@@ -65,6 +65,7 @@ def _install(session: Session) -> Loops:
     session.device = ScriptDevice()
     use_cuda_kernels()
     cuda_api.install(session)
+    data_parallel.install()
     eager.install(session)
     activity = Activity(session)
     activity.install()
@@ -97,9 +98,8 @@ def _run_script(session: Session) -> dict[str, Any] | None:
     session.enter("loading")
     try:
         _execute(session.request)
-        for thread in threading.enumerate():
-            if not thread.daemon and thread is not threading.current_thread() and not session.device.ledger.sizes:
-                thread.join()
+        # As Python does at its end, this waits for the script's threads.
+        threading._shutdown()  # type: ignore[attr-defined]
     except _Stopped:
         pass
     except SystemExit as ending:
@@ -110,7 +110,8 @@ def _run_script(session: Session) -> dict[str, Any] | None:
     except BaseException as error:
         traceback.print_exc()
         return describe(error, session.stage)
-    return None
+    # The script, or the end of a thread, has swallowed it, and what followed is not what a real run would do.
+    return describe(Untraceable.latest, session.stage) if Untraceable.latest else None
 
 
 def _execute(request: dict[str, Any]) -> None:

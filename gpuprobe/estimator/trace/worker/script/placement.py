@@ -192,7 +192,7 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
 
     def _int(self, tensor: Any) -> int:
         # `int` gives a plain number, which cannot be followed. Inside a library's model it is likely to be a size.
-        if self._guesses(tensor) and self._device.module_depth and not is_own(calling_frame().f_code.co_filename):
+        if self._guesses(tensor) and self._call.module_depth and not is_own(calling_frame().f_code.co_filename):
             refuse("int")
         return int(tensor)
 

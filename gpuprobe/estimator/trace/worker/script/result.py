@@ -32,12 +32,12 @@ def _peaks(ledger: ScriptLedger, events: list[int]) -> dict[int | None, tuple[in
 def _growth(loops: Loops) -> dict[str, Any] | None:
     if not loops.growths:
         return None
-    growth = max(loops.growths, key=lambda each: each.bytes_per_turn * (each.turns or sys.maxsize))
-    steps = min(filter(None, (growth.turns, loops.step_limit)), default=None)
+    growth = max(loops.growths, key=lambda each: each.bytes_per_iteration * (each.iterations or sys.maxsize))
+    steps = min(filter(None, (growth.iterations, loops.step_limit)), default=None)
     file, line = growth.line or (None, None)
     return {
-        "bytes_per_step": growth.bytes_per_turn,
-        "steps_seen": growth.turns_seen,
+        "bytes_per_step": growth.bytes_per_iteration,
+        "steps_seen": growth.iterations_seen,
         "steps": steps,
         "file": file,
         "line": line,
@@ -47,7 +47,11 @@ def _growth(loops: Loops) -> dict[str, Any] | None:
 def _note_what_was_missed(session: Session, activity: Activity, loops: Loops) -> None:
     if not loops.shortened:
         return
-    session.assume("long loops were shortened, and the turns that were skipped are taken to be like those that ran")
+    session.assume(
+        "long loops were shortened, and the iterations that were skipped are taken to be like those that ran"
+    )
+    for place in (place for place, was_taken in loops.evaluations.items() if not was_taken):
+        session.warn(f"the evaluation or generation under the condition at {place} was not reached, and is not sized")
     if activity.has_optimizer and not activity.steps and activity.backwards:
         session.leave_out("the optimizer's step, which the shortened loops did not reach", only_adds=True)
 

@@ -10,6 +10,7 @@ import builtins
 import importlib.machinery
 import re
 import runpy
+from collections.abc import Sequence
 from types import CodeType, SimpleNamespace
 from typing import Any
 
@@ -25,6 +26,8 @@ _SEE_THROUGH = {"enumerate", "tqdm", "zip", "track", "progress_bar"}
 _TRAINS = re.compile(r"backward|train|optimi[sz]e|update|learn|^step$|^fit$")
 _STEPS = re.compile(r"^_?step$|optimi[sz]|scaler|zero_grad|sync|backward")
 _ACCUMULATES = re.compile(r"acc|grad|micro|update|gas", re.IGNORECASE)
+_EVALUATES = re.compile(r"eval|valid|^test|generate")
+_CLOCK = re.compile(r"time|elapsed|perf_counter|monotonic|^now$")
 _TRIMS = {"pop", "popleft", "clear"}
 _COUNTER = re.compile(r"step|iter|epoch|idx")
 # A decorator of these names compiles the function's bytecode, and would not know the hooks.
@@ -68,38 +71,51 @@ class _Rewriter(ast.NodeTransformer):
             return node
         return self.generic_visit(node)
 
-    def _loop_kind(self, node: ast.For | ast.While) -> bool | None:
+    def _loop_kind(self, body: Sequence[ast.AST]) -> bool | None:
         """Whether the loop may train, or None for one that must run whole: it calls nothing, or it yields."""
-        inside = list(within(node.body))
+        inside = list(within(body))
         names = {name for name in map(called_name, inside) if name}
         if not names or any(isinstance(each, (ast.Yield, ast.YieldFrom, ast.Await)) for each in inside):
             return None
         return any(_TRAINS.search(name) for name in names - {"update"})
 
     def visit_For(self, node: ast.For) -> ast.AST:
-        may_train = self._loop_kind(node)
+        may_train = self._loop_kind(node.body)
         self.generic_visit(node)
-        if may_train is None:
-            return node
+        if may_train is not None:
+            self._watch(node, may_train)
+        return node
+
+    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> ast.AST:
+        may_train = self._loop_kind([node.elt])
+        self.generic_visit(node)
+        if may_train is not None and not node.generators[0].is_async:
+            self._watch(node.generators[0], may_train)
+        return node
+
+    visit_GeneratorExp = visit_ListComp
+
+    def _watch(self, node: ast.For | ast.comprehension, may_train: bool) -> None:
         holder: Any = None
         inner: Any = node.iter
         while called_name(inner) in _SEE_THROUGH and inner.args and not isinstance(inner.args[0], ast.Starred):
             holder, inner = inner, inner.args[0]
         if holder:
             holder.args[0] = ast.copy_location(_hook("note_source", inner), inner)
-        node.iter = ast.copy_location(_hook("over", node.iter, self._place(node), may_train, bool(holder)), node.iter)
-        return node
+        node.iter = ast.copy_location(
+            _hook("over", node.iter, self._place(node.iter), may_train, bool(holder)), node.iter
+        )
 
     def visit_While(self, node: ast.While) -> ast.AST:
-        may_train = self._loop_kind(node)
+        may_train = self._loop_kind(node.body)
         node.test = self._condition(node.test, "while")
         self.generic_visit(node)
         if may_train is None or node.orelse:
             return node
         leave = ast.copy_location(ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Break()], []), node.test)
-        turns = _hook("repeat", self._place(node), may_train)
+        iterations = _hook("repeat", self._place(node), may_train)
         return ast.copy_location(
-            ast.For(ast.Name("__gpuprobe_turn__", ast.Store()), turns, [leave, *node.body], []), node
+            ast.For(ast.Name("__gpuprobe_iteration__", ast.Store()), iterations, [leave, *node.body], []), node
         )
 
     def visit_If(self, node: ast.If) -> ast.AST:
@@ -111,6 +127,12 @@ class _Rewriter(ast.NodeTransformer):
         self._may_step = any(_STEPS.search(called_name(each)) for each in within(node.body + node.orelse))
         test, node.test = self.visit(self._condition(node.test, role)), ast.Constant(None)
         self._may_step = False
+        words = _words(test)
+        decides = any(isinstance(each, (ast.Gt, ast.GtE, ast.Lt, ast.LtE, ast.Call)) for each in ast.walk(test))
+        evaluates = any(_EVALUATES.search(called_name(each)) for each in within(node.body))
+        if evaluates and decides and role == "branch" and not words & {"compare", "remainder", "isinstance", "hasattr"}:
+            is_timed = any(map(_CLOCK.search, words))
+            test = ast.copy_location(_hook("before_evaluation", self._place(node), is_timed, test), test)
         self.generic_visit(node)
         node.test = test
         return node
@@ -122,7 +144,7 @@ class _Rewriter(ast.NodeTransformer):
             test.operand = self._remainder(test.operand, ast.Constant(0))
         elif isinstance(test, ast.Compare) and len(test.ops) == 1 and not _is_remainder(test.left):
             name = type(test.ops[0]).__name__
-            if name in ("Gt", "GtE", "Lt", "LtE", "Eq") and (self._counts(test) or (role == "trim" and is_plain(test))):
+            if name in ("Gt", "GtE", "Lt", "LtE", "Eq") and (self._counts(test) or role in ("trim", "while")):
                 place = f"{self._place(test)}:{test.col_offset}"
                 return ast.copy_location(_hook("compare", place, role, name, test.left, test.comparators[0]), test)
         return self._remainder(test, ast.Constant(0))
@@ -183,6 +205,7 @@ def install(loops: Loops, main_module: str | None) -> None:
         keep=loops.keepers.note,
         remainder=branches.remainder,
         compare=branches.compare,
+        before_evaluation=branches.before_evaluation,
         call_builtin=guesses.call_builtin,
     )
     setattr(builtins, _HOOKS, hooks)

@@ -29,7 +29,7 @@ def within(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
 
 
 def leaves_early(body: Sequence[ast.stmt]) -> bool:
-    """Whether a block raises, exits, or leaves the loop or its turn."""
+    """Whether a block raises, exits, or leaves the loop or its iteration."""
     return any(
         isinstance(statement, (ast.Raise, ast.Break, ast.Continue))
         or (isinstance(statement, ast.Expr) and called_name(statement.value) in _EXITS)

@@ -47,7 +47,7 @@ def _shorten_trainer(loaders: Loaders, module: Any) -> None:
             self.micro_batches = 0
             if not self.loop.advance():
                 control.should_training_stop = True
-            if self.loop.turns == _EVALUATED_STEP:
+            if self.loop.iterations == _EVALUATED_STEP:
                 strategy = getattr(args, "eval_strategy", None) or args.evaluation_strategy
                 control.should_evaluate |= strategy != "no"
                 control.should_save |= args.save_strategy not in ("no", "best")
@@ -60,6 +60,10 @@ def _shorten_trainer(loaders: Loaders, module: Any) -> None:
 
     @wraps(train)
     def train_briefly(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if trainer.args.auto_find_batch_size:
+            loaders.loops.session.warn(
+                "the first batch size was sized; auto_find_batch_size would go on to smaller ones"
+            )
         trainer.remove_callback(Shorten)
         trainer.add_callback(Shorten())
         return train(trainer, *args, **kwargs)
