@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..script.external.patching import replaces
 from ..script.imports import after_import
 from ..script.session import Session
 from .extensions import StandIn, allocates_nothing
@@ -38,9 +39,15 @@ def _replace_functions(session: Session, functional: Any) -> None:
         state.is_paged, state.page_deviceid = True, 0
         return state
 
+    @replaces(functional, "quantize_4bit")
+    def _(quantize: Any, *args: Any, **kwargs: Any) -> Any:
+        packed, state = quantize(*args, **kwargs)
+        for tensor in (packed, state.absmax):
+            session.device.ledger.count_as(tensor, "weights")
+        return packed, state
+
     functional.get_paged = get_paged
-    if hasattr(functional, "int8_vectorwise_quant"):
-        functional.int8_vectorwise_quant = partial(_quantize_rows, functional.int8_vectorwise_quant)
+    replaces(functional, "int8_vectorwise_quant")(_quantize_rows)
 
 
 def _quantize_rows(quantize: Any, source: Any, threshold: float = 0.0) -> Any:

@@ -12,6 +12,9 @@ import torch
 
 from .extensions import StandIn, allocates_nothing
 
+# 32 weights of 4 bits share a scale.
+_BLOCK_BYTES = 16
+
 
 class _Packed:
     """The kernels' wrapper of a tensor. transformers sets `shape` to that of the unpacked weights."""
@@ -61,3 +64,13 @@ def _matmul(source: Any, weight: _Packed, bias: Any, routing: Any, fused_activat
     if options.get("scatter_indx") is None:
         return rows
     return source.new_empty(len(rows) // routing.n_expts_act, rows.shape[1])
+
+
+def as_stored(tensors: dict[str, Any]) -> dict[str, Any]:
+    """A state dict as its checkpoint holds it: each packed matrix of experts as blocks of 32 weights, and scales."""
+    stored = dict(tensors)
+    for name, packed in tensors.items():
+        if name.endswith(("gate_up_proj", "down_proj")) and packed.dtype == torch.uint8:
+            blocks = stored[f"{name}_blocks"] = stored.pop(name).unflatten(-1, (-1, _BLOCK_BYTES))
+            stored[f"{name}_scales"] = blocks.new_empty(blocks.shape[:-1])
+    return stored
