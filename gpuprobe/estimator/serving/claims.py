@@ -9,6 +9,9 @@ from gpuprobe.job.spec import Job
 def claims(job: Job) -> bool:
     """Whether the job is an engine's command, a model with an engine as its `framework`, or an engine's own file."""
     if job.is_command:
+        # The plain spelling needs no search of PATH or of shell scripts.
+        if any(engine.program_in(job.command or ()) for engine in ENGINES):
+            return True
         from gpuprobe.estimator.serving.invocation import find_invocation
 
         return find_invocation(job) is not None

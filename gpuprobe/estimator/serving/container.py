@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
+from gpuprobe.job.command import Command
 from gpuprobe.text import read_text
 from gpuprobe.units import MIB
 
@@ -46,10 +47,9 @@ class Container(Struct, frozen=True, kw_only=True):
         return None
 
 
-def parse_container(
-    program: str, arguments: Sequence[str], folder: str, environ: Mapping[str, str]
-) -> Container | None:
-    """The container that `program arguments` runs, or None for any other command."""
+def parse_container(command: Command) -> Container | None:
+    """The container that the command runs, or None for any other command."""
+    program, arguments, folder = command.name, command.arguments, command.folder
     lead = [*arguments[:3]]
     if program == "sudo" and lead:
         program = os.path.basename(lead[0])
@@ -74,7 +74,7 @@ def parse_container(
         tag=tag or None,
         entry_point=last_of.get("entrypoint"),
         words=tuple(arguments[at + 1 :]),
-        environ=_variables(options, folder, environ),
+        environ=_variables(options, folder, command.environment()),
         mounts=dict(_mounts(options, folder)),
         working_folder=last_of.get("w") or last_of.get("workdir"),
         gpus=_gpu_count(last_of.get("gpus", "")),

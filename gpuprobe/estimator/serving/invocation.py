@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 
@@ -18,16 +19,20 @@ _HUB_VARIABLES = ("HF_", "HUGGING", "GPUPROBE_", "XDG_CACHE_HOME")
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "LLAMA_CACHE")
 
 
-class Invocation(Struct, frozen=True, kw_only=True):
+class Invocation(Struct, frozen=True, kw_only=True, dict=True):
     engine: Registration
     # The entry of `engine.programs` that starts it.
     program: tuple[str, ...]
     # The words after those.
     arguments: tuple[str, ...]
-    # The whole environment that the engine sees.
-    environ: dict[str, str]
     command: Command
     container: Container | None = None
+
+    @functools.cached_property
+    def environ(self) -> dict[str, str]:
+        """The whole environment that the engine sees."""
+        host = self.command.environment()
+        return _container_environ(self.container, host) if self.container else host
 
     def path(self, written: str) -> str:
         """Where a path in the arguments is on this machine. It need not exist."""
@@ -64,21 +69,18 @@ class Invocation(Struct, frozen=True, kw_only=True):
 def find_invocation(job: Job) -> Invocation | None:
     """The engine that the job's command starts, if it starts one."""
     command = command_of(job)
-    environ = dict(command.environment())
     words = (command.name, *command.arguments)
-    container = parse_container(command.name, command.arguments, command.folder, environ)
+    container = parse_container(command)
     for engine in ENGINES:
         if container:
             if container.image not in engine.images:
                 continue
             words = _container_words(container, engine)
-            environ = _container_environ(container, environ)
         if program := engine.program_in(words):
             return Invocation(
                 engine=engine,
                 program=program,
                 arguments=words[len(program) :],
-                environ=environ,
                 command=command,
                 container=container,
             )

@@ -68,7 +68,9 @@ class Decoder(Struct, frozen=True, kw_only=True):
     generates: bool = True
 
 
-class Model(Struct, frozen=True, kw_only=True):
+class Model(Struct, frozen=True, kw_only=True, eq=False):
+    """Compared by identity, so that what is worked out from one is cheap to look up."""
+
     decoder: Decoder
     # The decoder's and the towers', as they are stored.
     weights: tuple[Weight, ...]

@@ -15,7 +15,7 @@ from gpuprobe.estimator.serving.invocation import Invocation
 from gpuprobe.estimator.serving.server.dialect import Dialect, Progress
 from gpuprobe.estimator.serving.server.flags import with_flags
 from gpuprobe.estimator.serving.server.reading import FLAG_KEYS, Reading
-from gpuprobe.estimator.serving.server.report import footprint_on
+from gpuprobe.estimator.serving.server.report import Footprints
 from gpuprobe.estimator.serving.server.setup import Setup
 from gpuprobe.estimator.serving.server.split import even_split, split_problems
 from gpuprobe.footprint import Footprint
@@ -71,7 +71,7 @@ class Server:
         self, job: Job, invocation: Invocation | None, *, device: Device, layers: bool, progress: Progress | None
     ) -> Footprint:
         reading = Reading(self._dialect, job, invocation)
-        return footprint_on(reading, reading.setup(progress), reading.release(), layers, device)
+        return Footprints(reading, reading.setup(progress), layers=layers).on(device)
 
     def adjustable(self, job: Job, invocation: Invocation | None, footprint: Footprint) -> frozenset[str]:
         return frozenset({*FLAG_KEYS, "gpus", "nodes", *(() if invocation else ("precision", "quantization"))})

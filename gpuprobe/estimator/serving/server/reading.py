@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
+from collections.abc import Mapping
 
 from gpuprobe.errors import InputError
 from gpuprobe.estimator.serving.invocation import Invocation
@@ -31,8 +32,11 @@ class Reading:
 
     def __init__(self, dialect: Dialect, job: Job, invocation: Invocation | None) -> None:
         self.dialect, self.job, self.invocation = dialect, job, invocation
-        self.environ = invocation.environ if invocation else os.environ
         self.flags = Flags(invocation.arguments if invocation else self._key_flags(), dialect.syntax, self._locate)
+
+    @property
+    def environ(self) -> Mapping[str, str]:
+        return self.invocation.environ if self.invocation else os.environ
 
     def _key_flags(self) -> tuple[str, ...]:
         job, names = self.job, self.dialect.names

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
+
+from msgspec.structs import replace
 
 from gpuprobe.estimator.serving.model.spec import Model
 from gpuprobe.estimator.serving.server.reading import Reading
@@ -15,7 +16,23 @@ from gpuprobe.snapshot import Device
 _OUTSIDE_TORCH = (CONTEXT, LIBRARIES, COMMUNICATION)
 
 
-def footprint_on(
+class Footprints:
+    """One job's footprint on each card. Advice asks about every card of a host many times, and most are alike."""
+
+    def __init__(self, reading: Reading, setup: Setup, *, layers: bool) -> None:
+        self._reading, self._setup, self._release, self._layers = reading, setup, reading.release(), layers
+        self._known: dict[tuple[object, ...], tuple[str, Footprint]] = {}
+
+    def on(self, device: Device) -> Footprint:
+        key = (device.name, device.architecture, device.total_bytes, device.reserved_bytes, device.free_bytes)
+        if key not in self._known:
+            self._known[key] = device.label, _footprint(self._reading, self._setup, self._release, self._layers, device)
+        label, footprint = self._known[key]
+        refusals = (Refusal(each.code, each.message.replace(label, device.label)) for each in footprint.refusals)
+        return replace(footprint, refusals=tuple(refusals), on_device=self.on)
+
+
+def _footprint(
     reading: Reading, setup: Setup, release: tuple[str, str | None], layers: bool, device: Device
 ) -> Footprint:
     """`release` is the server's, with where it was found."""
@@ -59,7 +76,6 @@ def footprint_on(
             max_context=result.max_context,
         ),
         refusals=tuple(_gpu_refusals(reading, setup))[:1] or result.refusals,
-        on_device=partial(footprint_on, reading, setup, release, layers),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 from msgspec import Struct
@@ -32,13 +33,14 @@ class Setup(Struct, frozen=True, kw_only=True):
     must_hold: int | None
     offload_bytes: int
     draft_tokens: int
-    _stages: dict[int, list[Stage]] = {}
 
-    def stages(self, itemsize: int) -> list[Stage]:
-        if itemsize not in self._stages:
-            decoder, weights = self.model.decoder, self.model.weights
-            self._stages[itemsize] = [*stages_of(decoder, weights, self.split, self.stage_layers, itemsize)]
-        return self._stages[itemsize]
+    def stages(self, itemsize: int) -> tuple[Stage, ...]:
+        return _stages(self.model, self.split, self.stage_layers, itemsize)
+
+
+@functools.lru_cache(maxsize=16)
+def _stages(model: Model, split: Split, counts: tuple[int, ...], itemsize: int) -> tuple[Stage, ...]:
+    return tuple(stages_of(model.decoder, model.weights, split, counts, itemsize))
 
 
 class Allotment(Struct, frozen=True, kw_only=True):
