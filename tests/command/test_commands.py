@@ -15,7 +15,7 @@ from gpuprobe.errors import CannotTellError, InputError
 from gpuprobe.estimator.trace.command import footprint
 from gpuprobe.job.spec import Job
 from tests.command.test_sandbox import state
-from tests.support import gpuprobe
+from tests.support import GPUPROBE, gpuprobe
 
 # What scripts do with files. It prints what it sees, which must be the same in a dry run as in a real one.
 HOUSEKEEPING = """
@@ -64,21 +64,56 @@ torch.empty(args.batch_size, WIDTH, samples, device="cuda")
 """
 
 
-@pytest.mark.parametrize("method", ["overlay", "landlock"])
-def test_a_script_that_deletes_overwrites_and_connects_changes_nothing(dry_run, folder, monkeypatch, tmp_path, method):
-    monkeypatch.setenv("GPUPROBE_SANDBOX", method)
+def housekeeping(folder):
+    """Makes the files that the script changes, and returns what it prints when it really runs on a copy of them."""
     (folder / "runs/old").mkdir(parents=True)
     for name in ("log", "best.pt", "old/last.pt"):
         (folder / "runs" / name).write_text("old")
-    real = shutil.copytree(folder, tmp_path / "real")
+    without_torch = HOUSEKEEPING.replace(", torch", "").partition("if torch")[0]
+    copy = shutil.copytree(folder, folder.with_name("real"))
+    return subprocess.check_output([sys.executable, "-c", without_torch], cwd=copy, text=True).splitlines()
+
+
+@pytest.mark.parametrize("method", ["overlay", "landlock"])
+def test_a_script_that_deletes_overwrites_and_connects_changes_nothing(dry_run, folder, monkeypatch, method):
+    monkeypatch.setenv("GPUPROBE_SANDBOX", method)
+    expected = housekeeping(folder)
     before = state(folder / "runs")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         _, output = dry_run(HOUSEKEEPING, f"python train.py {listener.getsockname()[1]}")
         assert not select.select([listener], [], [], 0)[0]
     assert state(folder / "runs") == before
-    without_torch = HOUSEKEEPING.replace(", torch", "").partition("if torch")[0]
-    expected = subprocess.check_output([sys.executable, "-c", without_torch], cwd=real, text=True)
-    assert [line for line in output if line.startswith("sees")] == expected.splitlines()
+    assert [line for line in output if line.startswith("sees")] == expected
+
+
+def test_files_of_another_group_can_be_changed_without_root(folder):
+    """A cluster's project folders belong to a group that an unprivileged overlay cannot copy files for."""
+    is_root = os.geteuid() == 0
+    groups = {4242} if is_root else set(os.getgroups()) - {os.getegid()}
+    if not groups:
+        pytest.skip("needs a second group")
+    expected = housekeeping(folder)
+    for path in (folder, *folder.rglob("*")):
+        os.chown(path, -1, min(groups))
+    (folder / "train.py").write_text(HOUSEKEEPING)
+    before = state(folder)
+    as_user = ["unshare", "--map-user=1000", "--map-group=1000"] if is_root else []
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        words = [
+            *as_user,
+            *GPUPROBE,
+            "preflight",
+            "--gpu",
+            "T4",
+            "--",
+            "python",
+            "train.py",
+            str(listener.getsockname()[1]),
+        ]
+        environ = os.environ | {"GPUPROBE_DRY_RUN_OUTPUT": "1", "GPUPROBE_SANDBOX": "overlay"}
+        done = subprocess.run(words, env=environ, capture_output=True, text=True)
+    assert [line for line in done.stderr.splitlines() if line.startswith("sees")] == expected, done.stderr
+    assert (done.returncode, state(folder)) == (0, before)
 
 
 @pytest.fixture

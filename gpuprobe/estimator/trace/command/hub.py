@@ -25,6 +25,7 @@ from gpuprobe.units import GIB, KIB, MIB
 _MOST_REPOSITORIES, _MOST_BYTES = 32, GIB
 # Weights this small, such as an image normalizer's, are fetched like any small file.
 _SMALL_WEIGHTS = MIB
+_WEIGHT_SUFFIXES = (*WEIGHT_SUFFIXES, ".onnx", ".onnx_data", ".msgpack", ".ot", ".tflite", ".mlmodel", ".npz")
 _LARGEST_HEADER, _FIRST_READ, _LENGTH_BYTES = 32 * MIB, 64 * KIB, 8
 
 
@@ -84,14 +85,13 @@ class HubFetcher:
         return sizes
 
     def _paths(self, files: HubFiles, sizes: dict[str, int]) -> dict[str, str]:
-        large = [
-            name for name, size in sizes.items() if size > (_SMALL_WEIGHTS if _is_weights(name) else LARGEST_SMALL_FILE)
-        ]
+        large = [name for name, size in sizes.items() if not _is_small(name, size)]
         paths = self._headers(files, [name for name in large if name.endswith(".safetensors")])
         for name in sizes.keys() - large:
-            self._count(0 if files.local(name) else sizes[name])
+            is_new = not files.local(name)
             if path := files.fetch(name):
                 paths[name] = path
+                self._count(os.path.getsize(path) if is_new else 0)
         return {name: os.path.realpath(path) for name, path in paths.items()}
 
     def _headers(self, files: HubFiles, names: list[str]) -> dict[str, str]:
@@ -115,5 +115,6 @@ class HubFetcher:
             raise HubError("the script asks the hub for more than the 1 GiB of small files that a dry run fetches")
 
 
-def _is_weights(name: str) -> bool:
-    return name.endswith((*WEIGHT_SUFFIXES, ".onnx", ".onnx_data", ".msgpack", ".ot", ".tflite", ".mlmodel", ".npz"))
+def _is_small(name: str, size: int) -> bool:
+    """A mirror of the hub may give every size as 0."""
+    return 0 < size <= _SMALL_WEIGHTS if name.endswith(_WEIGHT_SUFFIXES) else size <= LARGEST_SMALL_FILE

@@ -92,16 +92,16 @@ def invocation_of(job: Job, command: Command, device: Device) -> Invocation:
 
 
 def _interpreter(command: Command) -> str:
-    where = {"file": command.source.file, "line": command.source.line} if command.source else {}
+    file, line = (command.source.file, command.source.line) if command.source else (None, None)
     if not os.path.isdir(command.folder):
-        raise InputError(f"the command runs in {command.folder}, which is not a folder", **where)
+        raise InputError(f"the command runs in {command.folder}, which is not a folder", file=file, line=line)
     if command.kind in ("script", "program") and not command.path:
         missing = "is not a file" if command.kind == "script" or os.sep in command.target else "is not on PATH"
-        raise InputError(missing, key=command.target, **where)
+        raise InputError(missing, key=command.target, file=file, line=line)
     if command.python and os.access(command.python, os.X_OK):
         return command.python
     if command.kind != "program" or command.python:
-        raise InputError(f"the Python interpreter for {command.name} was not found", **where)
+        raise InputError(f"the Python interpreter for {command.name} was not found", file=file, line=line)
     raise CannotTellError(
         f"{command.name} is not a Python program, nor a script that ends in one, so it was not run; only PyTorch "
         "commands and serving engines are sized from a command, so describe this job with `model` or `memory`"

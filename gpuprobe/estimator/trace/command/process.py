@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import select
 import sys
 import time
@@ -29,6 +30,7 @@ from gpuprobe.units import KIB, MIB
 OUTPUT_VARIABLE = "GPUPROBE_DRY_RUN_OUTPUT"
 _OUTPUT_KEPT = 4 * KIB
 _LONGEST_REPLY = 512 * MIB
+_NETWORK_ERROR = re.compile(r"URLError|Connection\w*Error|gaierror|OfflineMode|unreachable|Error downloading")
 
 
 def dry_run(job: Job, invocation: Invocation, progress: Callable[[str], None] | None) -> Result:
@@ -62,15 +64,23 @@ def dry_run(job: Job, invocation: Invocation, progress: Callable[[str], None] | 
             sandbox.wait(GRACE_SECONDS)
         status = sandbox.status()
     if isinstance(outcome, Finished):
-        return Result(outcome.run, outcome.dependencies, worker.options, sandbox.method)
-    said = last_line(worker.output)
+        run = replace(outcome.run, failure=outcome.run.failure and _explained(outcome.run.failure, worker, job))
+        return Result(run, outcome.dependencies, worker.options, sandbox.method)
     if outcome is None:
-        outcome = Failure(f"{invocation.interpreter[0]} {ending(status or 0, said)}", worker.stage)
-    elif outcome.problem.startswith("the script exited") and said and said not in outcome.problem:
-        outcome = replace(outcome, problem=f"{outcome.problem}, saying: {said}")
-    elif worker.hub_problem and outcome.problem.startswith("OSError"):
-        outcome = replace(outcome, problem=f"{worker.hub_problem} ({outcome.problem[:120]}...)")
-    raise error_of(outcome, limit)
+        outcome = Failure(f"{invocation.interpreter[0]} {ending(status or 0, last_line(worker.output))}", worker.stage)
+    raise error_of(_explained(outcome, worker, job), limit)
+
+
+def _explained(failure: Failure, worker: _Worker, job: Job) -> Failure:
+    """The failure, with what the script printed as it exited, or with the reason that a download failed."""
+    problem = failure.problem
+    if problem.startswith("the script exited with status") and (said := last_line(worker.output)):
+        problem = f"{problem}, saying: {said}"
+    elif worker.hub_problem and problem.startswith("OSError"):
+        problem = f"{worker.hub_problem} ({problem[:120]}...)"
+    elif _NETWORK_ERROR.search(problem) and not job.allow_network:
+        problem += "; a dry run has no network, so download the data first, or give --allow-network"
+    return replace(failure, problem=problem)
 
 
 class _Worker:

@@ -16,7 +16,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
 
-from gpuprobe.estimator.trace.command.sandbox import linux, seccomp
+from gpuprobe.estimator.trace.command.sandbox import linux
 from gpuprobe.estimator.trace.command.sandbox.landlock import HARMLESS_DEVICES
 
 _NEW_MOUNTS, _NEW_HOSTNAME, _NEW_IPC = 0x20000, 0x4000000, 0x8000000
@@ -30,7 +30,8 @@ _SET_INTERFACE_FLAGS, _INTERFACE_UP = 0x8914, 1
 _LARGEST_COPY, _MOST_COPIED = 4 << 20, 64 << 20
 # Each overlay takes a millisecond or so to mount, and a folder of homes may hold thousands of folders.
 _MOST_OVERLAYS_A_FOLDER = 200
-_MOST_PREPARED = 2000
+_MOST_SEEN, _MOST_SEEN_A_FOLDER = 2000, 200
+_UNMAPPED_ID = 65534
 _FOLDER_HAS_NO_SOCKETS = ("squashfs", "iso9660", "vfat", "exfat", "erofs")
 
 
@@ -64,14 +65,14 @@ def _write(path: str, text: str) -> None:
         file.write(text.encode())
 
 
-def enter(scratch: str, *, network: bool, limit: int, used: Sequence[str], shared: Sequence[str]) -> list[seccomp.Rule]:
-    """Make the overlaid tree this process's root. Returns the filter that the program must then run under.
+def enter(scratch: str, *, network: bool, limit: int, used: Sequence[str], shared: Sequence[str]) -> Tree:
+    """Make the overlaid tree this process's root, and return it.
 
     Call as the first process of the new namespaces. `used` are folders that are likely to be written to. `shared` are
     folders that stay read-only and show the changes made outside. The layer takes at most `limit` bytes.
     """
     linux.call("mount", None, "/", None, _RECURSIVE | _PRIVATE, None)
-    tree = _Tree(scratch, limit, used)
+    tree = Tree(scratch, limit, used)
     for name in os.listdir("/"):
         if name not in ("dev", "proc", "sys"):
             tree.mirror(f"/{name}")
@@ -86,8 +87,7 @@ def enter(scratch: str, *, network: bool, limit: int, used: Sequence[str], share
     if not network:
         with socket.socket() as probe:
             fcntl.ioctl(probe, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _INTERFACE_UP))
-    # A socket that is seen through an overlay leads nowhere. One in a folder that is only bound could be reached.
-    return list(seccomp.common_rules(unix_sockets=not tree.may_show_sockets))
+    return tree
 
 
 def _mount(kind: str, target: str, options: str = "", flags: int = _NO_SUID) -> None:
@@ -119,16 +119,20 @@ def _folders_above(path: str) -> Iterator[str]:
         yield path
 
 
-class _Tree:
+class Tree:
     """A copy of the folder tree. An overlay cannot span a mount point, so each is mounted just clear of them."""
 
     def __init__(self, scratch: str, limit: int, used: Sequence[str]) -> None:
         self.root = os.path.join(scratch, "root")
+        # A socket that is seen through an overlay leads nowhere. One in a folder that is only bound could be reached.
         self.may_show_sockets = False
         self._mounts = _mount_points()
         self._above_mounts = {folder for path in self._mounts for folder in _folders_above(path)}
         self._used = {path for folder in used for path in (folder, *_folders_above(folder))}
-        self._prepared = sorted({*self._used, *islice(_foreign_folders(used), _MOST_PREPARED)})
+        unmapped = list(_unmapped([folder for folder in used if folder != os.path.dirname(scratch)]))
+        self._prepared = sorted({*self._used, *unmapped})
+        # Whether the program may want to change a file that is its user's to change, but is read-only here.
+        self.has_unwritable_files = bool(unmapped)
         self._numbers, self._copied = count(), 0
         _mount("tmpfs", self.root, f"size={limit},mode=755")
         self._layers = os.path.join(scratch, "layers")
@@ -172,6 +176,7 @@ class _Tree:
             self._copied += size
             shutil.copy2(path, target)
         else:
+            self.has_unwritable_files |= os.access(path, os.W_OK) and os.path.dirname(path) in self._used
             _bind_read_only(path, target)
 
     def _mirror_folder(self, path: str, target: str, may_overlay: bool) -> None:
@@ -218,19 +223,18 @@ class _Tree:
         os.makedirs(f"{self.root}/dev/shm", exist_ok=True)
 
 
-def _foreign_folders(tops: Sequence[str]) -> Iterator[str]:
-    """The folders within three levels of these that are writable, but belong to another user or group."""
+def _unmapped(tops: Sequence[str]) -> Iterator[str]:
+    """What is writable within three levels of these folders, but whose owner or group has no id in this namespace."""
     level, seen = list(tops), 0
     for _ in range(3):
         parents, level = level, []
         for parent in parents:
             with contextlib.suppress(OSError), os.scandir(parent) as entries:
-                for entry in islice(entries, _MOST_PREPARED):
-                    if entry.is_dir(follow_symlinks=False) and not entry.name.startswith("."):
-                        status, seen = entry.stat(), seen + 1
+                for entry in islice(entries, _MOST_SEEN_A_FOLDER):
+                    status, seen = entry.stat(follow_symlinks=False), seen + 1
+                    if stat.S_ISDIR(status.st_mode) and not entry.name.startswith("."):
                         level.append(entry.path)
-                        is_ours = (status.st_uid, status.st_gid) == (os.geteuid(), os.getegid())
-                        if not is_ours and os.access(entry.path, os.W_OK):
-                            yield entry.path
-            if seen > _MOST_PREPARED:
+                    if _UNMAPPED_ID in (status.st_uid, status.st_gid) and os.access(entry.path, os.W_OK):
+                        yield entry.path
+            if seen > _MOST_SEEN:
                 return

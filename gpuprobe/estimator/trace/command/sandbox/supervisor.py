@@ -14,13 +14,12 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from gpuprobe.estimator.trace.command.sandbox import landlock, linux, overlay, seccomp
 
-# Tells a program that has no overlay where its writes can go.
-WRITES_VARIABLE = "GPUPROBE_WRITES"
+# These tell the program where to send the writes that the kernel would refuse, and whether an overlay takes the rest.
+_WRITES_VARIABLE, _OVERLAID_VARIABLE = "GPUPROBE_WRITES", "GPUPROBE_OVERLAID"
 _CHECK_SECONDS = 0.5
 
 
@@ -103,7 +102,7 @@ def _start(order: Order, method: str, say: int, mapped: int) -> NoReturn:
         os.makedirs(temporary := os.path.join(writable, "tmp"), exist_ok=True)
         if method == "landlock":
             landlock.confine(writable, network=order.network, abi=landlock.version())
-        _execute(order, {WRITES_VARIABLE: writable, "TMPDIR": temporary}, say)
+        _execute(order, {_WRITES_VARIABLE: writable, "TMPDIR": temporary}, say)
     except BaseException as error:
         os.write(say, (getattr(error, "strerror", None) or str(error) or "failed").encode(errors="replace"))
     os._exit(1)
@@ -114,28 +113,24 @@ def _start_in_namespaces(order: Order, say: int, mapped: int) -> NoReturn:
         os.write(say, b"\0")
         os.read(mapped, 1)
 
-    def run_program() -> NoReturn:
-        linux.drop_privileges()
-        seccomp.install(rules)
-        _execute(order, {}, say)
-
-    def run_init() -> NoReturn:
-        linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
-        rules.extend(
-            overlay.enter(order.scratch, network=order.network, limit=order.limit, used=order.used, shared=order.shared)
-        )
-        # The kernel ends every process in the namespace when this one, its first, exits.
-        _report(order, status=_fork_and_wait(run_program, say))
+    if _fork_and_wait(say) is not None:
         os._exit(0)
+    # This is now the first process of the namespace. When it exits, the kernel ends all the others.
+    linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+    tree = overlay.enter(order.scratch, network=order.network, limit=order.limit, used=order.used, shared=order.shared)
+    if (status := _fork_and_wait(say)) is not None:
+        _report(order, status=status)
+        os._exit(0)
+    os.mkdir(writable := "/.gpuprobe")
+    linux.drop_privileges()
+    seccomp.install(seccomp.common_rules(unix_sockets=not tree.may_show_sockets))
+    _execute(order, {_WRITES_VARIABLE: writable, _OVERLAID_VARIABLE: "1"} if tree.has_unwritable_files else {}, say)
 
-    rules: list[seccomp.Rule] = []
-    _fork_and_wait(run_init, say)
-    os._exit(0)
 
-
-def _fork_and_wait(run: Callable[[], NoReturn], say: int) -> int:
+def _fork_and_wait(say: int) -> int | None:
+    """Returns None in the child. In the parent, returns the child's exit status when it has ended."""
     if not (child := os.fork()):
-        run()
+        return None
     os.close(say)
     while (ended := os.wait())[0] != child:
         pass

@@ -48,12 +48,14 @@ def _follow_rank_processes(uses: Any) -> None:
     def _(start: Any, process: Any) -> None:
         target = getattr(process, "_target", None)
         if not (inspect.isfunction(target) and _RANK_PARAMETERS & inspect.signature(target).parameters.keys()):
-            return start(process)  # type: ignore[no-any-return]
+            start(process)
+            return
         started[target] = started.get(target, 0) + 1
         uses(started[target])
         process._popen = SimpleNamespace(pid=None, sentinel=None, terminate=int, kill=int, close=int)
         process._popen.poll = process._popen.wait = lambda *_: 0
-        return process.run() if started[target] == 1 else None  # type: ignore[no-any-return]
+        if started[target] == 1:
+            process.run()
 
 
 def _follow_subprocesses(session: Session, uses: Any) -> None:

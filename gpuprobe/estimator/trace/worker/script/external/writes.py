@@ -1,4 +1,4 @@
-"""Lets a script write where there is no overlay, by sending Python's writes to a throwaway folder.
+"""Lets a script write where no overlay can take the write, by sending Python's writes to a throwaway folder.
 
 This is not what protects the user's files: the kernel refuses every write that gets past it.
 """
@@ -9,6 +9,7 @@ import builtins
 import contextlib
 import errno
 import functools
+import importlib
 import io
 import os
 import pathlib
@@ -21,7 +22,9 @@ from .patching import replaces
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _KERNEL_FOLDERS = ("/proc/", "/sys/", "/dev/")
-_ORIGINALS = "lstat stat open listdir scandir mkdir rmdir unlink rename symlink readlink"
+_ORIGINALS = "lstat stat open listdir scandir mkdir rmdir unlink rename symlink readlink access"
+# What the kernel shows for an owner that has no id in this user namespace.
+_UNMAPPED_ID = 65534
 # Before Python 3.11, pathlib keeps its own references to the functions of `os`.
 _PATHLIB_ACCESSOR = getattr(pathlib, "_NormalAccessor", None)
 
@@ -33,7 +36,9 @@ def _error(code: int, path: Any) -> OSError:
 class _Layer:
     """A changed path is kept under `folder`, at its full name. A removed one is remembered in this process."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, *, overlaid: bool) -> None:
+        """When the files are `overlaid`, only the changes that the overlay cannot make are kept here."""
+        self._overlaid = overlaid
         self._own, self._upper = folder + "/", os.path.join(folder, "layer")
         self._removed: set[str] = set()
         self._os: dict[str, Any] = {name: getattr(os, name) for name in _ORIGINALS.split()}
@@ -49,7 +54,7 @@ class _Layer:
         is_kernels = name.startswith(_KERNEL_FOLDERS) and not name.startswith("/dev/shm/")
         return None if is_kernels or name.startswith(self._own) else name
 
-    def _has(self, path: str, check: str = "lstat") -> bool:
+    def has(self, path: str, check: str = "lstat") -> bool:
         try:
             self._os[check](path)
         except (OSError, ValueError):
@@ -63,6 +68,14 @@ class _Layer:
             name = os.path.dirname(name)
         return True
 
+    def changes_in_place(self, name: str) -> bool:
+        """Whether the overlay can change this path. It cannot copy up a file or folder of an unmapped user or group."""
+        if not self._overlaid or self.has(self._upper + name) or not self._shows_below(name):
+            return False
+        existing = [each for each in (name, *map(str, pathlib.PurePath(name).parents)) if self.has(each)]
+        owners = ((status.st_uid, status.st_gid) for status in map(self._os["lstat"], existing))
+        return all(_UNMAPPED_ID not in ids for ids in owners) and self._os["access"](existing[0], os.W_OK)
+
     def to_read(self, path: Any) -> Any:
         name = self.name_of(path)
         if name is None:
@@ -71,20 +84,20 @@ class _Layer:
         if not self._shows_below(name):
             return upper
         # A folder that is in both places keeps its own name.
-        return upper if self._has(upper) and not (self._has(upper + "/.") and self._has(name)) else name
+        return upper if self.has(upper) and not (self.has(upper + "/.") and self.has(name)) else name
 
     def to_write(self, path: Any, *, keep: bool = False) -> Any:
         """Where to write a path. With `keep`, what it held is copied there first."""
         name = self.name_of(path)
-        if name is None:
-            return path
-        if not self._has(self.to_read(os.path.dirname(name)) + "/.", "stat"):
+        if name is None or (self.changes_in_place(name) and self.has(os.path.dirname(name))):
+            return name or path
+        if not self.has(self.to_read(os.path.dirname(name)) + "/.", "stat"):
             raise _error(errno.ENOENT, path)
         parts, upper, current = name.split("/")[:-1], self._upper + name, self.to_read(name)
         for depth in range(1, len(parts) + 1):
             with contextlib.suppress(FileExistsError):
                 self._os["mkdir"](self._upper + "/".join(parts[:depth]))
-        if keep and current == name and self._has(name, "stat"):
+        if keep and current == name and self.has(name, "stat"):
             with self._open(name, "rb") as source, self._open(upper, "wb") as target:
                 shutil.copyfileobj(source, target)
         return upper
@@ -95,17 +108,17 @@ class _Layer:
         return self.to_write(path, keep=bool(flags & os.O_EXCL) or not flags & os.O_TRUNC)
 
     def to_create(self, path: Any) -> Any:
-        if self._has(self.to_read(path)):
+        if self.has(self.to_read(path)):
             raise _error(errno.EEXIST, path)
         return self.to_write(path)
 
     def entries(self, path: Any) -> dict[str, Any] | None:
         """A changed folder's entries by name. None for one that is as it was."""
         name = self.name_of(path)
-        if name is None or not (self._removed or self._has(self._upper + name)):
+        if name is None or not (self._removed or self.has(self._upper + name)):
             return None
-        folders = [each for each in (name, self._upper + name)[not self._shows_below(name) :] if self._has(each)]
-        found = {}
+        folders = [each for each in (name, self._upper + name)[not self._shows_below(name) :] if self.has(each)]
+        found: dict[str, Any] = {}
         for folder in folders or [self.to_read(name)]:
             with self._os["scandir"](folder) as listing:
                 found |= {each.name: each for each in listing if each.path not in self._removed}
@@ -117,9 +130,12 @@ class _Layer:
         self._os["lstat"](self.to_read(name))
         if kind == "rmdir" and os.listdir(path):
             raise _error(errno.ENOTEMPTY, path)
-        if self._has(self._upper + name):
+        if self.has(self._upper + name):
             self._os[kind](self._upper + name)
-        if self._has(name):
+        with contextlib.suppress(OSError):
+            if self.changes_in_place(name):
+                self._os[kind](name)
+        if self.has(name):
             self._removed.add(name)
 
 
@@ -154,10 +170,13 @@ class _Listing(contextlib.AbstractContextManager):  # type: ignore[type-arg]
 
 def install() -> None:
     if folder := os.environ.get("GPUPROBE_WRITES"):
-        layer = _Layer(folder)
+        overlaid = "GPUPROBE_OVERLAID" in os.environ
+        layer = _Layer(folder, overlaid=overlaid)
         _redirect(layer)
         _redirect_libraries(layer)
-        _keep_semaphores_in_memory()
+        if not overlaid:
+            _keep_semaphores_in_memory()
+            after_import("datasets.arrow_dataset", _map_in_one_process)
     for name in ("rename", "replace"):
         _replace(name, _rename_or_copy)
 
@@ -208,7 +227,7 @@ def _redirect(layer: _Layer) -> None:
 
     def rename(original: Any, src: Any, dst: Any, **options: Any) -> None:
         name = layer.name_of(src)
-        if name and os.path.lexists(src) and layer._has(name):
+        if name and os.path.lexists(src) and layer.has(name) and not layer.changes_in_place(name):
             raise _error(errno.EXDEV, src)
         original(layer.to_read(src), layer.to_write(dst), **options)
 
@@ -264,11 +283,11 @@ def _redirect_libraries(layer: _Layer) -> None:
 
 def _keep_semaphores_in_memory() -> None:
     """multiprocessing names its locks in /dev/shm, where nothing may be made. Shared memory serves forks as well."""
-    import _multiprocessing
     import ctypes
     import mmap
 
-    named: Any = _multiprocessing.SemLock
+    module: Any = importlib.import_module("_multiprocessing")
+    named = module.SemLock
     regions = []
 
     def unnamed(kind: int, value: int, maxvalue: int, *_: Any) -> Any:
@@ -278,4 +297,9 @@ def _keep_semaphores_in_memory() -> None:
         return named._rebuild(address, kind, maxvalue, None)
 
     vars(unnamed).update(SEM_VALUE_MAX=named.SEM_VALUE_MAX, _rebuild=named._rebuild)
-    _multiprocessing.SemLock = unnamed  # type: ignore[assignment, misc]
+    module.SemLock = unnamed
+
+
+def _map_in_one_process(module: Any) -> None:
+    """The workers of `datasets` report through a Unix socket, which Landlock's filter refuses."""
+    replaces(module.Dataset, "map")(lambda call, *args, **options: call(*args, **{**options, "num_proc": None}))
