@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -47,6 +48,7 @@ class Sandbox:
             scratch = os.path.realpath(tempfile.mkdtemp(prefix="gpuprobe-"))
         except OSError as error:
             raise CannotTellError(f"a dry run needs a temporary folder: {error.strerror}; set TMPDIR") from None
+        self._scratch = scratch
         self._limit = max(1, min(limit, _spare_bytes(scratch)))
         self._facts: dict[str, Any] | None = None
         self._reports, report_fd = os.pipe()
@@ -95,6 +97,10 @@ class Sandbox:
             self._process.wait(_CLEAN_UP_SECONDS)
         except subprocess.TimeoutExpired:  # A file server that does not answer can hold it up.
             self._process.kill()
+        if self._process.returncode != 0:  # It was ended before it could clean up.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            shutil.rmtree(self._scratch, ignore_errors=True)
         os.set_blocking(self._reports, False)
         with contextlib.suppress(BrokenPipeError), self._process, open(self._reports, "rb") as file:
             reports = [json.loads(line) for line in (file.read() or b"").splitlines()]

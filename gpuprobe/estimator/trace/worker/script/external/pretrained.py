@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from ...faults import Untraceable
+from ...libraries.mxfp4 import as_stored
 from ..imports import after_import
 from ..session import Session
 from . import safetensors_files
@@ -146,7 +147,7 @@ def _transformer(cls: Any, folder: str, options: dict[str, Any]) -> dict[str, An
             _quantize_on_load(given, quantization, options)
         elif quantization:
             _replace_layers(model, quantization, dtype)
-    return _stored(model)
+    return as_stored(_stored(model))
 
 
 def _quantize_on_load(config: Any, quantization: dict[str, Any], options: dict[str, Any]) -> None:
