@@ -98,7 +98,8 @@ def _batch(setup: Setup, device: Device, context: int) -> tuple[int, int]:
 def _graph_count(setup: Setup, requests: int, batch_tokens: int) -> int:
     """A piecewise graph for each size, and a whole one for each size that a batch of decoding requests can have."""
     flags, config = setup.flags, setup.flags.mapping("compilation-config")
-    mode = str(config.get("cudagraph_mode", "FULL_AND_PIECEWISE")).upper()
+    usual_mode = "FULL_AND_PIECEWISE" if setup.release >= releases.WHOLE_GRAPHS else "PIECEWISE"
+    mode = str(config.get("cudagraph_mode", usual_mode)).upper()
     unoptimized = flags.text("optimization-level") == "0" or config.get("level") == 0
     if flags.switch("enforce-eager") or unoptimized or mode in ("NONE", "0") or config.get("use_cudagraph") is False:
         return 0

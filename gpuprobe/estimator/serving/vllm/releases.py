@@ -1,6 +1,6 @@
 """The releases in which vLLM's use of memory changed.
 
-Each is the first, among those whose source was read, to have the change: https://github.com/vllm-project/vllm/tags
+Not every release was read, so a change may be a release or two off: https://github.com/vllm-project/vllm/tags
 """
 
 CURRENT = "0.35.0"
@@ -15,6 +15,8 @@ HYBRID_CACHE = (0, 9, 1)
 DROPS_MLLAMA = (0, 11)
 # vllm/v1/worker/gpu_worker.py: NCCL starts before memory is measured, and so falls outside the share.
 COMMUNICATOR_OUTSIDE_SHARE = (0, 11)
+# vllm/config/vllm.py: decoding has whole graphs beside the piecewise ones.
+WHOLE_GRAPHS = (0, 11)
 # vllm/v1/worker/workspace.py: the experts' buffers are kept between passes.
 KEEPS_WORKSPACE = (0, 13)
 # vllm/envs.py: chunked layers keep only their chunk. vllm/utils/torch_utils.py: a checkpoint can set the cache's type.
