@@ -1,4 +1,4 @@
-"""Whether a page of metrics is well formed and validated, and what it says of its own age."""
+"""Whether a page of metrics is well formed and plausible, and what it says of its own age."""
 
 from __future__ import annotations
 

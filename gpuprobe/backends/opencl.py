@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from gpuprobe.backends import pci
 from gpuprobe.backends.base import AbsentError, DownError
+from gpuprobe.backends.registry import VENDORS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from gpuprobe.backends.base import Reading, Request
 
 _PLATFORM_NOT_FOUND = -1001
-_VENDORS = {pci.NVIDIA: "nvidia", pci.AMD: "amd", pci.INTEL: "intel"}
+_VENDORS = {vendor.pci_id: name for name, vendor in VENDORS.items()}
 _TYPES = {"cpu": cl.device_type.CPU, "gpu": cl.device_type.GPU}
 _OWN_PLATFORMS = {"nvidia": "nvidia", "amd": "advanced micro devices", "intel": "intel"}
 

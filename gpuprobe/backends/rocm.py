@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from ctypes import byref, c_float, c_int64, c_uint32, c_uint64
+from ctypes import byref, c_int64, c_uint32, c_uint64
 
 from gpuprobe.backends import amdgpu, pci
 from gpuprobe.backends.amd_topology import Unit
@@ -81,17 +81,9 @@ class Reader(amdgpu.Reader):
             "temperature_celsius": scaled(next((each for each in temperatures if each is not None), None), 1000),
             "power_watts": scaled(power or self._get("rsmi_dev_current_socket_power_get", c_uint64, number), 10**6),
             "power_limit_watts": scaled(self._get("rsmi_dev_power_cap_get", c_uint64, number, 0), 10**6),
-            "energy_joules": self._energy(number),
         }
         # The rest come from sysfs, since the library's structures have changed shape between releases.
         return super()._sensors(unit) | known(**read)
-
-    def _energy(self, number: int) -> float | None:
-        count, microjoules, timestamp = c_uint64(), c_float(), c_uint64()
-        call = getattr(self._library, "rsmi_dev_energy_count_get", None)
-        if not call or call(number, byref(count), byref(microjoules), byref(timestamp)):
-            return None
-        return count.value * microjoules.value / 10**6 or None
 
 
 def _load_library() -> ctypes.CDLL:

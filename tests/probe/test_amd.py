@@ -31,7 +31,7 @@ def test_every_reading_arrives_in_base_units(rocm, name):
     assert (device.pci_bus_id, device.architecture, device.backends) == ("0000:c2:00.0", "gfx90a", (name,))
     assert (device.total_bytes, device.free_bytes, device.used_bytes) == (64 * GIB, 55 * GIB, 9 * GIB)
     assert (device.utilization_ratio, device.memory_utilization_ratio, device.temperature_celsius) == (0.8, 0.4, 41)
-    assert (device.power_watts, device.power_limit_watts) == (43, 300)
+    assert (device.power_watts, device.power_limit_watts, device.energy_joules) == (43, 300, 2000)
     assert device.clocks_hertz == {"graphics": 800e6, "memory": 1600e6}
     assert device.ecc_errors == {"corrected": 4, "uncorrected": 0}
     assert device.throttle == {"power": False, "current": False, "thermal": True}
