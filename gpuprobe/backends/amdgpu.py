@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 
 from gpuprobe.backends import amd_topology, pci
@@ -29,6 +30,8 @@ _APUS = ("gfx902", "gfx909", "gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1037
 # KFD's figure for a discrete card is its VRAM, less a small reserve.
 _SAME_SIZE = 0.05
 _SENSOR_FILES = ("temp1_input", "temp2_input", "power1_average", "power1_input")
+# A virtual card can have the files without the sensors.
+_NO_SUCH_SENSOR = (errno.ENOENT, errno.EACCES, errno.EINVAL, errno.EOPNOTSUPP)
 
 
 class Reader:
@@ -217,6 +220,13 @@ def _pcie(unit: Unit) -> Reading:
 
 def _sensors_fail(unit: Unit) -> bool:
     """Whether it has sensors and none can be read, as during a reset. A sleeping card may refuse too."""
-    if first_number(unit.hwmon, *_SENSOR_FILES) is not None or pci.is_asleep(unit.folder):
-        return False
-    return any(name in _SENSOR_FILES for name in listing(unit.hwmon))
+    failed = False
+    for name in _SENSOR_FILES:
+        try:
+            with open(f"{unit.hwmon}/{name}", "rb", buffering=0) as sensor:
+                int(sensor.read(32))
+        except (OSError, ValueError) as error:
+            failed |= getattr(error, "errno", None) not in _NO_SUCH_SENSOR
+        else:
+            return False
+    return failed and not pci.is_asleep(unit.folder)

@@ -64,6 +64,10 @@ def _add_libcuda(devices: dict[str, Device], libcuda: Source) -> None:
         if device.native_runtime == "cuda" and device.up:
             if limits := seen.get(_digits(uuid)):
                 device = replace(device, limits=device.limits | limits)
+                # An old driver does not say what it reserves, which is what CUDA's total lacks.
+                cuda_total = limits["cuda"].max_allocation_bytes
+                if device.reserved_bytes is None and cuda_total and device.total_bytes and not device.unified_memory:
+                    device = replace(device, reserved_bytes=max(0, device.total_bytes - cuda_total))
             devices[uuid] = with_conditions(device, libcuda.reply["conditions"])
 
 

@@ -204,7 +204,7 @@ SECTIONS = {
         _sensor("pcie_max_link_width", "The most lanes that the link can have."),
         _sensor("pcie_link_generation", "The PCIe generation in use, which falls when idle.", "pcie_generation"),
         _sensor("pcie_replays_total", "PCIe packets that had to be sent again."),
-        _by("direction", "pcie_bytes_per_second", "PCIe throughput."),
+        _by("direction", "pcie_bytes_per_second", "PCIe throughput, on NVIDIA cards."),
         _interconnect("state", "links", "NVLink or XGMI links that are up, and down."),
         _interconnect("type", "errors_total", "Errors over all of those links."),
         _interconnect("direction", "bytes_total", "Data moved over all of those links."),

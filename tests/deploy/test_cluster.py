@@ -116,8 +116,13 @@ def with_their_pods(manifests):
 
 @pytest.mark.parametrize(
     "settings",
-    [(), EVERY_OPTION, ("nvidia.enabled=false", "amd.nodeLabel=", "leaseFolder=", "hostPID=false")],
-    ids=["defaults", "every option", "least"],
+    [
+        (),
+        EVERY_OPTION,
+        ("nvidia.enabled=false", "amd.nodeLabel=", "leaseFolder=", "hostPID=false"),
+        ("nvidia.nodeLabel=", "amd.enabled=false", "nvidia.driverLibraries=/opt/lib"),
+    ],
+    ids=["defaults", "every option", "least", "mounted driver"],
 )
 def test_the_server_accepts_the_chart(cluster, settings):
     manifests = with_their_pods(render_chart(*settings, release="r" * 53))
@@ -139,4 +144,7 @@ def test_the_server_notices_a_misspelt_field(cluster):
 def test_helm_installs_and_upgrades_the_chart(cluster):
     install = [helm(), "upgrade", "--install", "gpuprobe", CHART, "--set=image.repository=example.com/gpuprobe"]
     assert "nvidia.com/gpu.present=true" in succeed(*install, env=cluster)
+    assert "runtimeClassName" in succeed(helm(), "get", "manifest", "gpuprobe", env=cluster)
+    succeed(program("kubectl"), "delete", "runtimeclass", "nvidia", env=cluster)
     assert "REVISION: 2" in succeed(*install, *(f"--set={each}" for each in EVERY_OPTION), env=cluster)
+    assert "runtimeClassName" not in succeed(helm(), "get", "manifest", "gpuprobe", env=cluster)

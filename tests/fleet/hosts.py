@@ -35,6 +35,7 @@ def card(host, index, free=70 * GIB, **changes):
         total_bytes=80 * GIB,
         free_bytes=free,
         used_bytes=None if free is None else 80 * GIB - free,
+        reserved_bytes=GIB // 2,
         leased_bytes=0,
         unclaimed_bytes=0,
         healthy=True,

@@ -268,3 +268,8 @@ def test_cached_files_on_a_cards_own_numa_node_count_as_free(nvml, rocm):
     command = ["sh", "-c", script, "sh", *GPUPROBE, "devices", "--json", "--backends", "nvml", "--timeout", PATIENT]
     devices = json.loads(subprocess.check_output(rocm.wrap(command)))["devices"]
     assert [(each["free_bytes"] // GIB, each["used_bytes"] // GIB) for each in devices] == [(40, 40), (10, 70)]
+
+
+def test_an_old_drivers_reserve_is_what_cudas_total_lacks(tmp_path, use_env):
+    use_env(NvmlRig(tmp_path, [card(0, free=GIB, reserved=GIB)], old_driver=True, libcuda=True).env)
+    assert probe().devices[0].reserved_bytes == GIB
