@@ -61,7 +61,7 @@ class Card:
             return [whole | {"conditions": conditions} | self._read_use(handle, request, owners, self._numa_node)]
         conditions["no_mig_slice"] = not slices
         # A slice has its own activity, and the PCIe link is the card's.
-        found = [whole | {"conditions": conditions, "activity_ratio": {}}]
+        found: list[Reading] = [whole | {"conditions": conditions, "activity_ratio": {}}]
         for part, identity in slices:
             activity = (
                 {}
