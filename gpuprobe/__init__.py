@@ -1,6 +1,6 @@
 """Read GPUs, and size a job against what is free."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Access",
     "CannotTellError",

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -16,7 +17,7 @@ from gpuprobe.admit.catalogue import host_of, idle
 from gpuprobe.admit.checks import headroom_on
 from gpuprobe.admit.kernels import Built, Launch
 from gpuprobe.admit.need import HISTORY, UNUSED_POOL, inside_pool
-from gpuprobe.admit.placement import Question
+from gpuprobe.admit.placement import Policy, Question
 from gpuprobe.admit.remedies import RECOMPUTE, Change, Settings, remedies
 from gpuprobe.admit.scale_out import GPUS_PER_HOST, fewest_gpus
 from gpuprobe.admit.search import Outcome, Search, SettingsAt, Variants
@@ -157,14 +158,20 @@ class _Adviser:
     def more_cards(self) -> Iterator[Suggestion]:
         """The fewest cards of this kind that hold the job: this host's where they will do, or else idle ones."""
         device, made_up = self._search.device, self._host.origin == "what-if"
+        if self._search.fits(self._base.settings) or "gpus" not in self._keys:
+            return
         if device.parent_uuid or (self._slow and (self._job.world_size == 1 or self._largest_batch(self._base))):
             return  # The slices of a card cannot be joined, and a command with no launcher cannot be spread.
         here = sum(other.name == device.name for other in self._host.devices)
-        if not made_up and (change := self._spread(self._search, here, at_most=here)):
-            yield from _suggestions(self._search, [change])
+        anywhere = self._search.under(replace(self._search.question.policy, choose_any=True))
+        if not made_up and (change := self._spread(anywhere, here, at_most=here)):
+            remark = "" if self._search.fits(change.settings) else "`run` or --any chooses the ones with room"
+            yield from _suggestions(anywhere, [change | Change({}, remark)])
             return
         card = device if made_up else idle(device)
-        search = self._search.elsewhere(lambda job: [host_of(card, job.gpus or 1, self._host.host_memory)])
+        # The caller's choice of devices says nothing of made-up ones.
+        policy = Policy(strict=self._search.question.policy.strict)
+        search = self._search.under(policy, lambda job: [host_of(card, job.gpus or 1, self._host.host_memory)])
         if change := self._spread(search, max(GPUS_PER_HOST, here), at_most=math.inf):
             remark = (
                 "" if made_up else f"this host cannot offer that now, and each GPU is taken to be an idle {device.name}"
@@ -174,7 +181,8 @@ class _Adviser:
     def _spread(self, search: Search, per_host: int, *, at_most: float) -> Change | None:
         """Keeps each rank as it is unless that takes over twice the cards that the smallest ranks would."""
         fewest = partial(fewest_gpus, search, per_host, more_than=self._job.world_size)
-        *larger, smallest = self._smaller_ranks()
+        # A change that fits without more cards is advice of its own.
+        *larger, smallest = takewhile(lambda change: not self._search.fits(change.settings), self._smaller_ranks())
         if (least := fewest(at_most=at_most, others=smallest.settings)) is None:
             return None
         for others in larger:

@@ -88,10 +88,10 @@ class Search:
         self._missed = missed_bytes
         self._done: dict[tuple[str, bool], Outcome | None] = {}
 
-    def elsewhere(self, hosts_for: Callable[[Job], Sequence[Snapshot]]) -> Search:
-        """The same search on made-up hosts, where the caller's choice of devices does not apply."""
-        question = replace(self.question, policy=Policy(strict=self.question.policy.strict))
-        return Search(self.variants, question, self.device, hosts_for, missed_bytes=self._missed)
+    def under(self, policy: Policy, hosts_for: Callable[[Job], Sequence[Snapshot]] | None = None) -> Search:
+        """The same search under another policy, and perhaps on other hosts."""
+        question = replace(self.question, policy=policy)
+        return Search(self.variants, question, self.device, hosts_for or self._hosts_for, missed_bytes=self._missed)
 
     def run(self, settings: Settings, *, whole: bool = False) -> Outcome | None:
         """None when the settings cannot be applied to this job. Only a `whole` outcome can tell a tight fit."""

@@ -90,8 +90,8 @@ def _need_against_free(verdict: Verdict) -> Iterator[str]:
     rows = [("need", click.style(bar(need / scale), fg=_COLOURS[verdict.verdict]), format_size(need), "")]
     for device in devices[:_MOST_LISTED]:
         free = device.available_bytes
-        host = f"{device.host} " if verdict.origin in ("server", "prometheus", "replay") else ""
-        place = _clipped(f"{host}GPU {device.index} ({device.name})", 38)
+        host = f"{_clipped(device.host, 24)} " if verdict.origin in ("server", "prometheus", "replay") else ""
+        place = f"{host}GPU {device.index}" + ("" if host else f" ({_clipped(device.name, 30)})")
         rows.append(("free", "" if free is None else bar(free / scale), format_size(free), place))
     yield table(rows, "<<><", "  ")
     yield from _more(devices, "devices with as much or more")
@@ -123,7 +123,7 @@ def _details(estimate: Estimate) -> Iterator[tuple[str, Iterable[str]]]:
             "longest context": None if serving.max_context is None else f"{serving.max_context:,} tokens",
         }
         if rows := [(name, figure) for name, figure in figures.items() if figure]:
-            yield f"What {printable(serving.engine)} can serve", [table(rows, "<>", "  ")]
+            yield "What it can serve", [table(rows, "<>", "  ")]
 
 
 def _peak(estimate: Estimate) -> Iterator[str]:

@@ -17,6 +17,8 @@ from gpuprobe.admit.placement import Policy, Question, likely_device
 from gpuprobe.admit.sizing import footprint_of, resolved, with_gpus_used
 from gpuprobe.cli import options, run_text
 from gpuprobe.cli.job_command import JobCommand, read_job
+from gpuprobe.errors import CannotTellError
+from gpuprobe.footprint import Footprint
 from gpuprobe.job.spec import Job
 from gpuprobe.launch.admission import Attempt, admit
 from gpuprobe.launch.command import check_startable, own_choice_of_devices
@@ -25,7 +27,7 @@ from gpuprobe.launch.run import Launch
 from gpuprobe.launch.signals import die_like, shell_status
 from gpuprobe.leases.queue import Place
 from gpuprobe.probe.host import HostProbe
-from gpuprobe.snapshot import Device, Snapshot
+from gpuprobe.snapshot import Snapshot
 from gpuprobe.units import parse_duration
 
 NOT_LAUNCHED = 125
@@ -81,8 +83,7 @@ def command(
     policy = Policy(choose_any=chosen is None, strict=strict, environ=os.environ if chosen is None else chosen)
     with HostProbe(backends, timeout) as probe:
         read_host = partial(probe.snapshot, job.runtime)
-        with run_text.live_line() as progress:
-            footprint = footprint_of(job, card=partial(_card, job, read_host, policy), progress=progress)
+        footprint = _footprint(job, read_host, policy)
         job = with_gpus_used(job, footprint)
         built = build_all(job, read_host(), timeout) if job.kernels else {}
         question = Question(job, footprint, policy, corrector(job), built)
@@ -99,8 +100,12 @@ def command(
     return shell_status(status)
 
 
-def _card(job: Job, read_host: Callable[[], Snapshot], policy: Policy) -> Device:
-    return likely_device(job, [read_host()], policy)
+def _footprint(job: Job, read_host: Callable[[], Snapshot], policy: Policy) -> Footprint:
+    try:
+        with run_text.live_line() as progress:
+            return footprint_of(job, card=lambda: likely_device(job, [read_host()], policy), progress=progress)
+    except CannotTellError as error:
+        raise CannotTellError(f"{error}\nTo launch it all the same, declare its need with --set memory=SIZE.") from None
 
 
 def _admit(question: Question, read_host: Callable[[], Snapshot], place: Place, wait: float | None) -> Attempt:

@@ -104,3 +104,18 @@ def test_a_pool_that_is_not_free_gets_a_smaller_share():
 
 def test_a_declared_figure_gets_no_advice():
     assert judge({"memory": "50GiB"}, card(0, 40)).suggestions == ()
+
+
+def test_more_cards_are_not_offered_with_a_change_that_fits_without_them():
+    verdict = gpuprobe.preflight(
+        FULL | {"lora": {"rank": 8}, "batch_size": 64, "gradient_checkpointing": True}, gpu="H100"
+    )
+    assert verdict.suggestions
+    assert not [each for each in verdict.suggestions if "gpus" in each.set]
+
+
+def test_the_hosts_idle_cards_are_offered_though_the_first_ones_are_busy():
+    more = judge(
+        FULL | {"batch_size": 1}, card(0, 79), *(card(index, 5 if index < 4 else 79) for index in range(1, 8))
+    ).suggestions[-1]
+    assert (more.set["gpus"] <= 5, "--any chooses" in more.summary) == (True, True)

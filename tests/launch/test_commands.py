@@ -1,11 +1,13 @@
 """`run` starts a command on the GPUs that it leased, or says beforehand why it cannot."""
 
+import re
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.launch.stage import one_line, state_files
-from tests.support import gpuprobe
+from tests.support import gpuprobe, gpuprobe_json
 
 SHOW = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER $WORD"]
 
@@ -65,3 +67,25 @@ def test_a_script_that_the_kernel_would_refuse_is_explained(two_cards, text, say
     done = gpuprobe("run", "job.yaml", "--", program("train", text))
     assert (done.returncode, "train:1" in done.stderr, says in done.stderr) == (125, True, True)
     assert not state_files("*.lease")
+
+
+def test_a_command_that_cannot_be_sized_is_launched_only_with_a_declared_need(two_cards):
+    refused = gpuprobe("run", "--", "echo", "started")
+    assert (refused.returncode, refused.stdout, "--set memory=SIZE" in refused.stderr) == (125, "", True)
+    assert gpuprobe("run", "--set", "memory=1GiB", "--", "echo", "started").stdout == "started\n"
+
+
+def test_a_command_alone_is_sized_leased_launched_and_kept_in_the_history(two_cards):
+    Path("train.py").write_text(
+        "import torch\n"
+        "if torch.cuda.is_available():\n"
+        "    torch.zeros(2**30, device='cuda').sum()\n"
+        "open('runs', 'a').write('x')\n"
+    )
+    command = ("--", sys.executable, "train.py", "--token=secret")
+    done = gpuprobe("run", *command)
+    assert (done.returncode, Path("runs").read_text()) == (0, "x"), done.stderr
+    assert re.search(r"leased 4\.\d\d GiB on GPU 1", done.stderr)
+    (run,) = gpuprobe_json("history")[1]["runs"]
+    assert (run["name"], "secret" in repr(run)) == ("train.py", False)
+    assert gpuprobe("history", "--forget", *command).stdout == "Forgot 1 run.\n"

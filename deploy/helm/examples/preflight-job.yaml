@@ -29,7 +29,7 @@ spec:
       runtimeClassName: nvidia
       initContainers:
         - name: preflight
-          image: registry.example.com/gpuprobe:0.1.0
+          image: registry.example.com/gpuprobe:0.2.0
           args: [preflight, /job/job.yaml]
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
