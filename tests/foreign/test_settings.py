@@ -48,6 +48,9 @@ def zero(stage, **more):
         ([samples.DEEPSPEED_AUTO], {"precision": None, "batch_size": None}),
         ([zero(0) | {"bf16": {"enabled": True}}], {"precision": "mixed-bf16", "sharding": None}),
         ([{"use_peft": True, "dtype": "auto"}], {"precision": "amp-bf16"}),
+        # Settings that are counted as one that needs no less.
+        ([AXOLOTL | {"adapter": "lora", "optimizer": "adamw_torch_4bit"}], {"optimizer": "adamw-8bit"}),
+        ([AXOLOTL | {"adapter": "lora", "lora_mlp_kernel": True, "relora": True}], {"lora": Lora(rank=8)}),
         # Batches.
         ([TRAINER | {"per_device_eval_batch_size": 32, "eval_strategy": "no"}], {"eval_batch_size": None}),
         ([TRAINER | {"per_device_eval_batch_size": 32}], {"eval_batch_size": 32}),
@@ -106,6 +109,7 @@ def test_reads(job_from, configs, expected):
         (AXOLOTL | {"training_args": {"micro_batch_size": 64}}, "training_args"),
         (TRL | {"padding_free": True}, "padding_free"),
         (AXOLOTL | {"rl": "dpo"}, "rl: dpo"),
+        (AXOLOTL | {"optimizer": "adamw_torch_4bit"}, "adamw_torch_4bit"),
         (AXOLOTL | {"adapter": "lora", "lora_modules_to_save": ["lm_head"]}, "lora_modules_to_save"),
         (AXOLOTL | {"adapter": "lora", "lora_target_modules": r"layers\.[0-3]\..*"}, "lora_target_modules"),
         (AXOLOTL | {"context_parallel_size": 2}, "context_parallel_size"),

@@ -12,7 +12,7 @@ JOBS = [path for path in sorted((ROOT / "examples").rglob("*.yaml")) if "from" n
 
 
 def test_the_published_schema_is_current():
-    assert json.loads((ROOT / "docs/job.schema.json").read_text()) == job_schema(), "run `make schema`"
+    assert json.loads((ROOT / "docs/job.schema.json").read_text()) == job_schema(), "run `make docs`"
 
 
 @pytest.mark.parametrize("path", JOBS, ids=lambda path: path.name)
@@ -28,5 +28,5 @@ def test_it_refuses_mistakes(job):
 
 def test_the_table_of_keys_is_current():
     page = (ROOT / "docs/jobs.md").read_text()
-    assert key_table() + "\n" in page, "run `make schema`"
+    assert key_table() + "\n" in page, "run `make docs`"
     assert with_key_table(page.replace("`gpus` |", "`cards` |")) == page

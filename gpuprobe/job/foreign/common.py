@@ -38,6 +38,10 @@ def read_model(section: Section, facts: Facts, *keys: str, rank: Rank = Rank.WRI
 def read_optimizer(section: Section, facts: Facts, key: str) -> None:
     if not (name := section.word(key)):
         return
+    if name == "adamw_torch_4bit" and facts.value("adapters"):
+        # Beside a frozen model the adapters' states are small in either width.
+        facts.note(f"{section.label(key)} is counted as adamw-8bit, whose states are larger", unless="optimizer")
+        name = "adamw_8bit"
     if name not in _OPTIMIZERS:
         facts.cannot_model(section, key, "this optimizer", unless="optimizer")
     elif name == "paged_adamw_8bit":

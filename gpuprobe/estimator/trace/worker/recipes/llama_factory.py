@@ -88,6 +88,8 @@ def _patch_v1(samples: Samples, parser: Any) -> None:
         AutoTokenizer.from_pretrained(model.model, trust_remote_code=model.trust_remote_code)
         if data.train_dataset and not samples.real_or(lambda: bool(DataEngine(data.train_dataset)), lambda: False):
             data.train_dataset = _v1_file(samples, training)
+            training.max_steps = STEPS
+        training.batching_workers = 0
         return parsed
 
     parser.get_args = get_args_with_data

@@ -16,7 +16,7 @@ from . import tokenizer
 T = TypeVar("T")
 
 # Steps to train for where a config counts epochs. The optimizer's states exist from the second.
-STEPS = 4
+STEPS = 3
 # Common words, of which every tokenizer makes at least one token each.
 _WORDS = ("the", "of", "and", "to", "in", "is", "it", "on")
 # How the tools word a dataset that is missing, where they raise no OSError.

@@ -1,0 +1,97 @@
+"""The real tools under a dry run, with only the model's config at hand. Each is looked for on PATH."""
+
+import json
+import os
+import shutil
+
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from gpuprobe import estimate
+from tests.foreign.conftest import MODEL
+
+pytestmark = [pytest.mark.stacks, pytest.mark.timeout(900)]
+
+LENGTH, BATCH = 512, 4
+TRAINER = {"model_name_or_path": "llama", "output_dir": "out", "per_device_train_batch_size": BATCH, "bf16": True}
+TRL = TRAINER | {"dataset_name": "nobody/nothing", "max_length": LENGTH}
+FACTORY = TRAINER | {"do_train": True, "finetuning_type": "full", "dataset": "nothing", "cutoff_len": LENGTH}
+AXOLOTL = {
+    "base_model": "llama",
+    "datasets": [{"path": "nobody/nothing", "type": "alpaca"}],
+    "micro_batch_size": BATCH,
+    "gradient_accumulation_steps": 1,
+    "sequence_len": LENGTH,
+    "learning_rate": 0.001,
+    "optimizer": "adamw_torch",
+}
+
+
+@pytest.fixture
+def sized(write, tmp_path, monkeypatch):
+    """The estimate of a command whose program is installed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    write("llama/config.json", MODEL | {"architectures": ["LlamaForCausalLM"], "torch_dtype": "bfloat16"})
+
+    def sized(line, config):
+        write("a.yaml", config)
+        installed(line.split()[0])
+        found = estimate({"command": line}, gpu="A100-80GB")
+        assert (found.method, found.unmodelled) == ("command", ())
+        return found
+
+    return sized
+
+
+def installed(program):
+    return shutil.which(program) or pytest.skip(f"needs {program} on PATH")
+
+
+def is_synthetic(found):
+    return any("is synthetic" in assumption for assumption in found.assumptions)
+
+
+@pytest.mark.parametrize(
+    ("line", "config"),
+    [
+        ("trl sft --config a.yaml", TRL | {"packing": False}),
+        ("llamafactory-cli train a.yaml", FACTORY),
+        ("axolotl train a.yaml", AXOLOTL),
+    ],
+    ids=["trl", "llama-factory", "axolotl"],
+)
+def test_the_command_agrees_with_the_fast_path(sized, line, config):
+    dry, fast = sized(line, config), estimate("a.yaml", gpu="A100-80GB")
+    assert (fast.method, is_synthetic(dry)) == ("config", True)
+    assert dry.tensor_peak_bytes == pytest.approx(fast.tensor_peak_bytes, rel=0.15)
+
+
+def test_grpo_generates(sized):
+    config = TRAINER | {"dataset_name": "nobody/nothing", "reward_funcs": ["accuracy_reward"], "num_generations": 2}
+    found = sized("trl grpo --config a.yaml --max_completion_length 64", config)
+    assert {"generation", "backward"} <= set(found.phases)
+
+
+def test_a_config_beyond_the_fast_path_runs_with_the_jobs_own_keys(sized, write):
+    python = os.path.join(os.path.dirname(installed("trl")), "python")
+    command = sized("trl dpo --config a.yaml --per_device_train_batch_size 2", TRL | {"beta": 0.1, "dataset_num_proc": 1})
+    config = estimate({"from": "a.yaml", "python": python, "batch_size": 2}, gpu="A100-80GB")
+    assert (config.method, config.unmodelled) == ("command", ())
+    assert config.tensor_peak_bytes == command.tensor_peak_bytes
+    # The reference model is a second copy of the weights.
+    assert command.tensor_peak_bytes > 4 * command.parameters
+
+
+def test_data_that_is_at_hand_is_used(sized, write):
+    vocabulary = {word: index for index, word in enumerate(["<end>", *map(str, range(300))])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    write("llama/tokenizer.json", tokenizer.to_str())
+    write("llama/tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>"})
+    write("data/train.jsonl", (json.dumps({"text": "1 2 3"}) + "\n") * 32)
+    config = TRL | {"per_device_train_batch_size": 16, "max_length": 4096}
+    real, made = (sized(f"trl sft --config a.yaml --dataset_name {name}", config) for name in ("data", "no/data"))
+    assert (is_synthetic(real), is_synthetic(made)) == (False, True)
+    assert real.tensor_peak_bytes < made.tensor_peak_bytes / 2
