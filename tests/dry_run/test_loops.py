@@ -35,6 +35,15 @@ LATE = {
     ),
     "a short list": "for rows in (1, 2, 3, 4, 2**18, 5):\n for _ in range(10**5): train()\n evaluate(rows)",
     "a long list": "for rows in [[0]] * 700 + [[0] * 2**18] + [[0]] * 9000:\n evaluate(len(rows))",
+    "a generator": "for rows in ([0] * (2**18 if at == 700 else 1) for at in range(9000)):\n evaluate(len(rows))",
+    "a grid of settings": (
+        "import itertools\nfor rows, _ in itertools.product((1, 2, 2**18, 3), 'ab'):\n"
+        " for _ in range(10**5): train()\n evaluate(rows)"
+    ),
+    "an endless loader": (
+        "import itertools\nfor step, _ in enumerate(itertools.cycle(DataLoader(range(2)))):\n"
+        " train()\n if step == 10**6: break\nevaluate()"
+    ),
     "a thread": (
         "import threading\ndef main():\n for _ in range(10**7): train()\n evaluate()\n"
         "threading.Thread(target=main).start()"
@@ -67,6 +76,13 @@ def test_an_evaluation_that_was_not_reached_is_named(dry):
 def test_a_loader_is_shortened_however_it_is_read(dry, statement):
     setup = "loader = DataLoader(range(10**7))\ndef test(batch):\n print(batch)\n return evaluate(1)[0].sum().item()\n"
     assert 2 < len(dry(SETUP + setup + statement).printed) < 40
+
+
+def test_a_generator_that_feeds_a_loop_does_not_run_dry(dry):
+    loop = (
+        "rows = (len(each) for each in DataLoader(range(10**7)))\nfor _ in range(10**6): train(next(rows))\nevaluate()"
+    )
+    assert "evaluation" in dry(SETUP + loop).footprint.phases
 
 
 def test_a_loop_over_layers_or_time_steps_runs_whole(dry):

@@ -1,4 +1,4 @@
-"""What the scripts here share. Their data is small, so that a real run on the CPU holds little beside the GPU's tensors."""
+"""What the scripts here share. Their data is small, so that a real run holds little beside the GPU's tensors."""
 
 import torch
 from torch import nn

@@ -61,6 +61,10 @@ def _autocast_as_cuda() -> None:
         start(self, "cuda", dtype or (torch.bfloat16 if device_type == "cpu" else None), *args, **kwargs)
 
     torch.autocast.__init__ = start_on_cuda
+    # A checkpoint reads the CPU's settings, and enters them again to recompute.
+    get_dtype = torch.get_autocast_gpu_dtype
+    torch.is_autocast_enabled = torch.is_autocast_cpu_enabled = lambda device_type="cuda": autocast.is_enabled()
+    torch.get_autocast_dtype = torch.get_autocast_cpu_dtype = lambda device_type="cuda": get_dtype()
     torch.cuda.is_bf16_supported = lambda including_emulation=True: True
 
 

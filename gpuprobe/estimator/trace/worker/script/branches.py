@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import operator
-from math import inf, prod
+from math import inf
 from typing import Any
 
-from .loops import Loop, Loops
+from .loop import Loop
+from .loops import Loops
 
 _OPERATORS = {"Gt": operator.gt, "GtE": operator.ge, "Lt": operator.lt, "LtE": operator.le, "Eq": operator.eq}
 # A second time lets a rarer branch inside this one be seen to count.
@@ -38,14 +39,20 @@ class Branches:
         return (self._conditions.setdefault(place, _Condition()), loop) if loop else None
 
     def _iterations_away(self, condition: _Condition, loop: Loop, gap: float, moved: float) -> float | None:
-        """How many more evaluations it takes to close `gap`. None unless the counter is seen to move evenly."""
-        is_even = moved > 0 and moved in (1, condition.pace, loop.iterations - condition.iteration)
+        """How many more iterations it takes to close `gap`. None unless the counter is seen to move evenly."""
+        counts_iterations = moved == loop.iterations - condition.iteration
+        is_even = moved > 0 and (counts_iterations or moved in (1, condition.pace))
         condition.pace, condition.tick, condition.iteration = moved, self._activity.ticks, loop.iterations
-        return gap / moved if is_even else None
+        return (gap if counts_iterations else gap / moved) if is_even else None
 
     def _is_reached(self, iterations_away: float) -> bool:
-        lengths = [inf if loop.length is None else loop.length for loop in self._loops.active if loop.is_working]
-        return iterations_away < min(prod(lengths), self._loops.step_limit or inf)
+        """Whether the loops that are running have that many iterations left between them."""
+        left = 0
+        for loop in (loop for loop in self._loops.active if loop.is_working):
+            if loop.length is None:
+                return iterations_away <= (self._loops.step_limit or inf)
+            left = left * loop.length + max(0, loop.length - loop.iterations - 1)
+        return iterations_away <= min(left, self._loops.step_limit or inf)
 
     def remainder(self, place: str, counter: Any, period: Any, wanted: Any, may_step: bool) -> Any:
         """`counter % period`, in a condition that compares it with `wanted` and that `may_step` the optimizer."""
@@ -122,7 +129,7 @@ class Branches:
             loop.capacity = iterations
             return
         if role == "exit":
-            self._loops.with_exits.add(loop)
+            loop.has_exit = True
         if loop.trains and not loop.holds_training_loop:
             self._loops.step_limit = iterations
         if loop.length is None or (iterations < loop.length and not loop.holds_training_loop):

@@ -80,6 +80,10 @@ class _Cuda:
             shared_memory_per_multiprocessor=100 * 2**10,
             L2_cache_size=40 * 2**20,
             warp_size=64 if self._is_amd and major < 10 else 32,
+            # An A100's, in kHz and bits. Libraries choose kernels by the bandwidth.
+            memory_clock_rate=1_593_000,
+            memory_bus_width=5120,
+            clock_rate=1_410_000,
             is_integrated=0,
             is_multi_gpu_board=0,
             uuid="00000000-0000-0000-0000-000000000000",

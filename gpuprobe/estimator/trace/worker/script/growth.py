@@ -100,7 +100,7 @@ class Keepers:
         kept = [self._survivors(start, stop) for start, stop in stretches[:-1]]
         sizes = [
             self._bytes(blocks) // (stop.iterations - start.iterations)
-            for blocks, (start, stop) in zip(kept, stretches)
+            for blocks, (start, stop) in zip(kept, stretches)  # noqa: B905
         ]
         if all(sizes):
             return self._growth(median_low(sizes), kept[0], kept[-1])

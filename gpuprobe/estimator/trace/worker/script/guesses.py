@@ -26,6 +26,7 @@ class Guess:
     """Arithmetic on a guess gives a guess."""
 
     __slots__ = ()
+    any_made = False
 
     def __bool__(self) -> bool:
         return decide(plain(self) != 0)
@@ -50,6 +51,7 @@ def plain(number: Any) -> Any:
 
 def guess(value: Any) -> Any:
     """`value`, a number or nested lists of them, marked as guessed."""
+    Guess.any_made = True
     if type(value) is list:
         return [guess(item) for item in value]
     return GuessedInt(value) if type(value) is int else GuessedFloat(value) if type(value) is float else value
@@ -129,11 +131,17 @@ def has_guess(value: Any) -> bool:
     return isinstance(value, Guess)
 
 
-def call_builtin(function: Any, *args: Any, **kwargs: Any) -> Any:
+def teach_yaml(yaml: Any) -> None:
+    """Its safe dumper knows numbers by their exact class."""
+    for kind in (GuessedInt, GuessedFloat):
+        yaml.SafeDumper.add_representer(kind, lambda dumper, number: dumper.represent_data(plain(number)))
+
+
+def call_builtin(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls `int`, `float`, `min`, `max` or `range`, which would otherwise turn a guess into a plain number."""
-    if function in (int, float, range):
-        args = tuple(each.item() if isinstance(each, torch.Tensor) and each.numel() == 1 else each for each in args)
-    if not has_guess(args):
+    if args and isinstance(args[-1], torch.Tensor) and args[-1].numel() == 1 and function in (int, float, range):
+        args = *args[:-1], args[-1].item()
+    if not (Guess.any_made and has_guess(args)):
         return function(*args, **kwargs)
     if function is range:
         refuse("range")

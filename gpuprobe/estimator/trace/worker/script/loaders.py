@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
 from typing import Any
 
@@ -13,21 +13,21 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data._utils import worker
 
 from ..faults import calling_frame, calling_line
-from .loops import Loop, Loops
-from .scanning import Scan, fresh
+from .lookahead import length_of
+from .loop import Loop
+from .loops import Loops
+from .scanning import UNSCANNED_ERROR, Scan, fresh
 
 # A batch of even samples that takes longer than this to read is made once, from a few samples.
 _SLOW_BATCH_SECONDS = 0.05
-# Allowance for a larger sample in the part of a dataset that was not read.
-_UNSCANNED_ERROR = 0.10
 _MOST_BY_HAND = 32
 
 
 class Loaders:
     def __init__(self, loops: Loops) -> None:
         self.loops = loops
-        # Whether a library whose loop cannot be rewritten is evaluating, so that a loader must end by itself.
-        self.end_early = False
+        # While a library whose loop is not rewritten is evaluating: the iterators that must end by themselves.
+        self.ending: list[_Batches] | None = None
         self._scans: dict[tuple[int, Any], tuple[Any, Scan]] = {}
         self._made: dict[tuple[int, int], Any] = {}
 
@@ -36,11 +36,14 @@ class Loaders:
 
     @contextmanager
     def ending_early(self) -> Iterator[None]:
-        before, self.end_early = self.end_early, True
+        before = self.ending
+        self.ending = iterators = []
         try:
             yield
         finally:
-            self.end_early = before
+            self.ending = before
+            for iterator in iterators:
+                iterator.close()
 
     @contextmanager
     def reading(self, loader: Any) -> Iterator[None]:
@@ -63,7 +66,7 @@ class Loaders:
 
     def report(self, loader: Any, scan: Scan) -> None:
         session = self.loops.session
-        total = f" of {length:,}" if (length := _length(loader.dataset)) else ""
+        total = f" of {length:,}" if (length := length_of(loader.dataset)) else ""
         if scan.is_ragged and scan.is_whole:
             session.assume(
                 "the samples of the dataset vary in size, so the largest batch that its loader can give was run"
@@ -72,8 +75,7 @@ class Loaders:
             text = (
                 f"the samples of the dataset vary in size, and only {scan.seen:,}{total} were scanned for the largest"
             )
-            session.warn(text)
-            session.doubts[text] = _UNSCANNED_ERROR
+            session.warn(text, error=UNSCANNED_ERROR)
         elif not scan.is_whole:
             session.assume(
                 "only part of the dataset was scanned, and its other samples are taken to be of the same size"
@@ -93,11 +95,13 @@ class _Batches:
     def __init__(self, loaders: Loaders, loader: Any) -> None:
         self._loaders, self._loops, self._loader = loaders, loaders.loops, loader
         self._is_batched = loader.batch_sampler is not None
-        self._length = _length(loader)
+        self._length = length_of(loader)
         self._position = 0
         self._items: Iterator[Any] | None = None
         self._own_loop: Loop | None = None
-        self._ends_early = loaders.end_early
+        self._ends_early = loaders.ending is not None
+        if loaders.ending is not None:
+            loaders.ending.append(self)
         # The batches in a row that a model has taken with no loop's iteration ending, and the counts at the last.
         self._unwatched = 0
         self._counts = (-1, -1)
@@ -115,7 +119,8 @@ class _Batches:
             return self._next()[0]
         if loops.fetching:
             loops.fetching.has_loader = True
-            loops.fetching.length = loops.fetching.length or self._length
+            if not loops.fetching.iterations:
+                loops.fetching.length = self._length
         elif loops.active:
             loops.active[-1].has_loader = True
         try:
@@ -124,7 +129,7 @@ class _Batches:
             with self._loaders.reading(self._loader):
                 batch, size = self._next()
         except StopIteration:
-            self._close()
+            self.close()
             raise
         if not self._own_loop and (self._ends_early or self._is_unwatched()):
             line = calling_line()
@@ -136,7 +141,7 @@ class _Batches:
     next = __next__
 
     def _is_unwatched(self) -> bool:
-        """Whether the code that takes the batches is in no loop that can be shortened, as in `sum(map(test, loader))`."""
+        """Whether the batches are taken by no loop that can be shortened, as in `sum(map(test, loader))`."""
         counts = self._loops.iterations, len(self._loops.activity.passes)
         is_unwatched = counts[0] == self._counts[0] and counts[1] > self._counts[1]
         self._unwatched, self._counts = self._unwatched + 1 if is_unwatched else 0, counts
@@ -148,12 +153,12 @@ class _Batches:
             frame.f_code.co_filename, frame.f_lineno
         )
 
-    def _close(self) -> None:
+    def close(self) -> None:
         if loop := self._own_loop:
             self._own_loop, self._ends_early = None, False
             loop.close()
 
-    __del__ = _close
+    __del__ = close
 
     def _next(self) -> tuple[Any, int | None]:
         loader = self._loader
@@ -211,9 +216,3 @@ class _Batches:
             yield
         finally:
             worker._worker_info = None
-
-
-def _length(sized: Any) -> int | None:
-    with suppress(TypeError, ValueError, NotImplementedError):
-        return len(sized)
-    return None

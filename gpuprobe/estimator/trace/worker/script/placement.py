@@ -16,6 +16,7 @@ from ..faults import calling_frame, is_own
 from ..values import refuse
 from . import bounds, guesses
 from .device import UNNAMED, ScriptDevice
+from .imports import after_import
 from .ledger import HOST
 
 _Tensor = torch.Tensor
@@ -36,7 +37,6 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, device: ScriptDevice) -> None:
         super().__init__()
         self._device, self._call = device, device.call
-        self._has_guessed = False
         device.showing_devices = self.active
         gpu_of = device.gpu_of
         self._handlers: dict[Any, Callable[..., Any]] = {
@@ -55,6 +55,7 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
             _Tensor.__deepcopy__: self._deep_copy,
             _Tensor.item: self._item,
             _Tensor.tolist: self._tolist,
+            _Tensor.numpy: self._numpy,
             _Tensor.__bool__: self._bool,
             _Tensor.__int__: self._int,
             torch.device: lambda *args, **kwargs: torch.device(
@@ -91,7 +92,7 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
 
     def _run(self, func: Any, args: Any, kwargs: Any, target: Any) -> Any:
         call, name = self._call, getattr(func, "__name__", "")
-        guessed = self._has_guessed and guesses.has_guess((args, tuple(kwargs.values())))
+        guessed = guesses.Guess.any_made and guesses.has_guess((args, tuple(kwargs.values())))
         if name == "__getitem__":
             args = args[0], self._bounded(args[1])
         elif guessed and name in bounds.SIZED_BY_NUMBERS:
@@ -174,7 +175,6 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
     def _guesses(self, tensor: Any) -> bool:
         if self._device.known(tensor):
             return False
-        self._has_guessed = True
         self._device.assumptions[_GUESSED] = None
         return True
 
@@ -186,6 +186,10 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
 
     def _tolist(self, tensor: Any) -> Any:
         return guesses.guess(tensor.tolist()) if self._guesses(tensor) else tensor.tolist()
+
+    def _numpy(self, tensor: Any, **options: Any) -> Any:
+        self._guesses(tensor)
+        return tensor.numpy(**options)
 
     def _bool(self, tensor: Any) -> bool:
         return guesses.decide(bool(tensor)) if self._guesses(tensor) else bool(tensor)
@@ -207,6 +211,7 @@ def install(device: ScriptDevice) -> None:
     placement = Placement(device)
     placement.__enter__()
     device.__enter__()
+    after_import("yaml", guesses.teach_yaml)
     _follow_threads(device, placement)
     _follow_parameters(device)
     _follow_storages(device)

@@ -33,12 +33,11 @@ def _growth(loops: Loops) -> dict[str, Any] | None:
     if not loops.growths:
         return None
     growth = max(loops.growths, key=lambda each: each.bytes_per_iteration * (each.iterations or sys.maxsize))
-    steps = min(filter(None, (growth.iterations, loops.step_limit)), default=None)
     file, line = growth.line or (None, None)
     return {
         "bytes_per_step": growth.bytes_per_iteration,
         "steps_seen": growth.iterations_seen,
-        "steps": steps,
+        "steps": growth.iterations,
         "file": file,
         "line": line,
     }

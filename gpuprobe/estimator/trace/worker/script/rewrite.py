@@ -22,6 +22,7 @@ from .syntax import called_name, ends_loop, is_plain, within
 
 _HOOKS = "__gpuprobe__"
 _BUILTINS = {"int", "float", "min", "max", "range"}
+_CONSUMERS = {"sum", "list", "tuple", "mean", "fmean", "fsum"}
 _SEE_THROUGH = {"enumerate", "tqdm", "zip", "track", "progress_bar"}
 _TRAINS = re.compile(r"backward|train|optimi[sz]e|update|learn|^step$|^fit$")
 _STEPS = re.compile(r"^_?step$|optimi[sz]|scaler|zero_grad|sync|backward")
@@ -86,14 +87,15 @@ class _Rewriter(ast.NodeTransformer):
             self._watch(node, may_train)
         return node
 
-    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> ast.AST:
-        may_train = self._loop_kind([node.elt])
+    def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
         self.generic_visit(node)
-        if may_train is not None and not node.generators[0].is_async:
-            self._watch(node.generators[0], may_train)
+        self._watch_comprehension(node)
         return node
 
-    visit_GeneratorExp = visit_ListComp
+    def _watch_comprehension(self, node: ast.ListComp | ast.GeneratorExp) -> None:
+        may_train = self._loop_kind([node.elt])
+        if may_train is not None and not node.generators[0].is_async:
+            self._watch(node.generators[0], may_train)
 
     def _watch(self, node: ast.For | ast.comprehension, may_train: bool) -> None:
         holder: Any = None
@@ -164,6 +166,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
+        # Any other generator may be feeding a loop, which must not run dry.
+        if called_name(node) in _CONSUMERS and node.args and isinstance(node.args[0], ast.GeneratorExp):
+            self._watch_comprehension(node.args[0])
         if isinstance(node.func, ast.Name) and node.func.id in _BUILTINS:
             node.func, node.args = _hook("call_builtin").func, [node.func, *node.args]
         elif called_name(node) in ("append", "extend") and isinstance(node.func, ast.Attribute) and len(node.args) == 1:

@@ -15,7 +15,9 @@ from torch.utils.data import BatchSampler, SequentialSampler, TensorDataset, def
 
 # Seconds of CPU time: for samples that vary in size, for those that have not so far, and for such pictures or sounds,
 # which a transform has brought to one size.
-_RAGGED_SECONDS, _EVEN_SECONDS, _TRANSFORMED_SECONDS = 15.0, 2.0, 0.2
+RAGGED_SECONDS, EVEN_SECONDS, _TRANSFORMED_SECONDS = 15.0, 2.0, 0.2
+# Allowance for a larger sample among those that were not looked at.
+UNSCANNED_ERROR = 0.10
 _FEWEST_SAMPLES = 8
 _MOST_BATCHES = 200_000
 _MOST_DEPTH = 4
@@ -69,7 +71,7 @@ class Scan:
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self._start = time.process_time()
-        self._budget = _EVEN_SECONDS
+        self._budget = EVEN_SECONDS
         self._first: list[int] | None = None
         self.largest: list[Any] | None = None
         self.is_ragged = self.is_whole = False
@@ -81,7 +83,7 @@ class Scan:
     def _has_time(self) -> bool:
         spent = time.process_time() - self._start
         self.seconds_each = spent / max(1, self.seen)
-        return self.seen < _FEWEST_SAMPLES or spent < (_RAGGED_SECONDS if self.is_ragged else self._budget)
+        return self.seen < _FEWEST_SAMPLES or spent < (RAGGED_SECONDS if self.is_ragged else self._budget)
 
     def _measure(self, sample: Any) -> list[int]:
         sizes = field_sizes(sample)
@@ -190,6 +192,6 @@ def _scattered(count: int) -> Iterator[int]:
 
 
 def _spread(sampler: Iterable[Any]) -> Iterator[Any]:
-    deadline = time.process_time() + _EVEN_SECONDS / 4
+    deadline = time.process_time() + EVEN_SECONDS / 4
     items = list(takewhile(lambda _: time.process_time() < deadline, islice(sampler, _MOST_BATCHES)))
     return (items[position] for position in _scattered(len(items)))

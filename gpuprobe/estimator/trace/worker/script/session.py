@@ -38,8 +38,10 @@ class Session:
         if error:
             self.doubts[text] = error
 
-    def warn(self, text: str) -> None:
+    def warn(self, text: str, *, error: float = 0.0) -> None:
         self.warnings[text] = None
+        if error:
+            self.doubts[text] = error
 
     def leave_out(self, text: str, *, only_adds: bool = False) -> None:
         """Names something that changes memory and is not sized, which rules out `fits`."""
