@@ -155,6 +155,8 @@ class HollowDevice(TorchDispatchMode):  # type: ignore[misc]
             return self._resize(args[0], Layout.of(op(*as_meta(args), **kwargs)))
         if kwargs.get("layout") not in (None, torch.strided) or any(each.layout != torch.strided for each in tensors):
             raise Untraceable(kind.name, "sparse tensors take memory according to their values")
+        if kind.name == "_pack_padded_sequence":
+            return self._pack(*args)
         blind = kind.name in values.BLIND and not (tensors and tensors[0].requires_grad and kind.name == "zeros_like")
         known = kind.name not in values.NOISE and self._all_known(tensors[1:] if blind else tensors)
         if kind.writes:
@@ -168,6 +170,14 @@ class HollowDevice(TorchDispatchMode):  # type: ignore[misc]
     def _holding(self, real: Any, on_host: bool = False) -> Any:
         layout = Layout.of(torch.empty_like(real, device="meta"))
         return self.ledger.new_tensor(layout, known=True, on_host=on_host).copy_(real)
+
+    def _pack(self, padded: Any, lengths: Any, _batch_first: bool) -> tuple[Any, Any]:
+        """A row for each position of each sequence, and on the host, how many sequences reach each position."""
+        if not self.known(lengths):
+            values.refuse("pack_padded_sequence")
+        batch_sizes = (lengths > torch.arange(int(lengths.max()))[:, None]).sum(1)
+        rows = Layout.of(padded).on_meta().new_empty(int(batch_sizes.sum()), *padded.shape[2:])
+        return self.ledger.new_tensor(Layout.of(rows)), batch_sizes
 
     def _resize(self, tensor: Any, layout: Layout) -> Any:
         room = tensor.untyped_storage().nbytes() // tensor.element_size() - tensor.storage_offset()
@@ -234,6 +244,8 @@ class HollowDevice(TorchDispatchMode):  # type: ignore[misc]
         else:
             outputs = convert(layouts, Layout, lambda layout: ledger.new_tensor(layout, known=known))
         if known:
+            if name == "histc":  # Only CUDA's kernel takes integers.
+                args = args[0].double(), *args[1:]
             for output, real in zip(leaves(outputs), leaves(op(*args, **kwargs))):  # noqa: B905
                 if output.shape == real.shape:
                     output.copy_(real)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,14 @@ EXACT = {"bincount"}
 
 def contiguous(shape: Sequence[int], dtype: Any) -> Layout:
     return Layout.of(torch.empty(tuple(shape), dtype=dtype, device="meta"))
+
+
+def is_in_metric() -> bool:
+    """Whether torchmetrics is running. What it selects is counted, and never given to a model."""
+    frame: Any = sys._getframe()
+    while frame and "/torchmetrics/" not in frame.f_code.co_filename:
+        frame = frame.f_back
+    return bool(frame)
 
 
 def assumption() -> str:

@@ -137,12 +137,15 @@ class ScriptDevice(HollowDevice):
     @property
     def may_bound(self) -> bool:
         """Whether an unknown size may be taken at its largest. In a training pass, that would size another job."""
-        return not self.in_backward and not (self.ledger.phase == "forward" and torch.is_grad_enabled())
+        trains = self.in_backward or (self.ledger.phase == "forward" and torch.is_grad_enabled())
+        return not trains or bounds.is_in_metric()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch._C._get_dispatch_mode(_FAKE_MODE) is not None:
             # DTensor works out its shapes on fake tensors, which take no memory.
-            return op(*args, **kwargs or {})
+            # One that says it is on a GPU would make torch look for a driver.
+            on_gpu = getattr((kwargs := kwargs or {}).get("device"), "type", None) == "cuda"
+            return op(*args, **({**kwargs, "device": torch.device("cpu")} if on_gpu else kwargs))
         if any(each.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for each in types):
             # The class turns it into operations on plain tensors, and those come back here.
             return NotImplemented
@@ -276,6 +279,9 @@ class ScriptDevice(HollowDevice):
 
     def _measure(self, op: Any, kind: Kind, args: Any, kwargs: Any, known: bool) -> Any:
         has_known_size = kwargs.get("output_size") is not None or (kind.name == "masked_select" and self.known(args[1]))
+        if not known and "unique" in kind.name and not args[0].is_floating_point() and bounds.is_in_metric():
+            # It is checking that there are no more classes than it was told of.
+            known = True
         if not (known or has_known_size):
             largest = bounds.largest_result(kind.name, args, kwargs)
             if largest is not None and (self.may_bound or kind.name in bounds.EXACT):

@@ -38,23 +38,8 @@ def install(session: Session) -> None:
         return eager
 
     torch.compile = compile_nothing
-    _skip_exports()
-    after_import("torch.nn.attention.flex_attention", _fuse_flex_attention)
-
-
-def _skip_exports() -> None:
-    """A model that is scripted or traced stays as it is, and exporting it writes nothing."""
     torch.jit._state.disable()
-
-    def as_it_is(model: Any) -> Any:
-        if isinstance(model, torch.nn.Module) and not hasattr(model, "save"):
-            model.save = lambda *_, **__: None
-        return model
-
-    torch.jit.script = lambda model, *_, **__: as_it_is(model)
-    torch.jit.trace = lambda func, *_, **__: as_it_is(func)
-    torch.jit.save = lambda *_, **__: None
-    after_import("torch.onnx", lambda module: setattr(module, "export", lambda *_, **__: None))
+    after_import("torch.nn.attention.flex_attention", _fuse_flex_attention)
 
 
 def _fuse_flex_attention(module: Any) -> None:

@@ -53,10 +53,12 @@ class Keepers:
     def __init__(self, ledger: ScriptLedger) -> None:
         self._ledger = ledger
         self._places: dict[int, tuple[Line, int | None]] = {}
+        # Block -> how many more items its container took, where a condition limits that.
+        self._rooms: dict[int, int] = {}
         self._last_graph: Line | None = None
 
-    def note(self, value: Any, container: Any = None) -> Any:
-        """Returns `value`, which the calling line is about to keep."""
+    def note(self, value: Any, container: Any = None, count: Any = None, limit: Any = None) -> Any:
+        """Returns `value`, which the calling line is about to keep, as it will while `count` is below `limit`."""
         if self._ledger.phase != "load" and isinstance(value, (torch.Tensor, tuple, list, dict)):
             frame = sys._getframe(1)
             line = frame.f_code.co_filename, frame.f_lineno
@@ -67,6 +69,8 @@ class Keepers:
                     for block in map(self._ledger.find, plain_tensors(tensor)):
                         if block and block.index is not None:
                             self._places[block.index] = line, container.maxlen if type(container) is deque else None
+                            if type(count) is type(limit) is int:
+                                self._rooms[block.index] = limit - count
         return value
 
     def _survivors(self, start: Mark, stop: Mark) -> list[int]:
@@ -103,7 +107,9 @@ class Keepers:
             for blocks, (start, stop) in zip(kept, stretches)  # noqa: B905
         ]
         if all(sizes):
-            return self._growth(median_low(sizes), kept[0], kept[-1])
+            growth = self._growth(median_low(sizes), kept[0], kept[-1])
+            growth.capacity = growth.capacity or self._full_after(kept, stretches[0][1], stretches[-2][1])
+            return growth
         # A tensor that is joined to more in each iteration leaves no old block behind.
         sizes = [(stop.used - start.used) // (stop.iterations - start.iterations) for start, stop in stretches]
         latest = self._survivors(*stretches[-1])
@@ -112,6 +118,18 @@ class Keepers:
         before = set(self._ledger.sizes[stretches[-2][0].blocks : stretches[-1][0].blocks])
         grown = [index for index in latest if self._ledger.sizes[index] not in before] or latest
         return self._growth(median_low(sizes), grown, grown)
+
+    def _full_after(self, kept: list[list[int]], first: Mark, last: Mark) -> int | None:
+        """The iterations after which a pool takes no more, if all that is noted as kept goes into such pools."""
+        rooms = [
+            [self._rooms.get(index) for index in blocks if index in self._places] for blocks in (kept[0], kept[-1])
+        ]
+        if not all(rooms) or None in rooms[0] + rooms[1]:
+            return None
+        before, left = (max(filter(None, each), default=0) for each in rooms)
+        if left >= before:
+            return None
+        return last.iterations + 1 + left * (last.iterations - first.iterations) // (before - left)
 
     def _growth(self, size: int, oldest: list[int], newest: list[int]) -> Growth:
         size_of = self._ledger.sizes.__getitem__

@@ -14,6 +14,7 @@ import torch
 
 from ..faults import calling_frame
 from ..values import refuse
+from .imports import after_import
 from .syntax import called_name, leaves_early
 
 # A loop that only a guess can end, such as a test for convergence, is let go after this many iterations.
@@ -123,18 +124,25 @@ def _values_for(test: ast.expr, outcome: bool) -> set[bool]:
     return set() if any(called_name(each) in _NEVER_GUESSED for each in ast.walk(test)) else {outcome}
 
 
+def install() -> None:
+    """Lets a guess be saved and read back like any number."""
+    if hasattr(torch.serialization, "add_safe_globals"):
+        torch.serialization.add_safe_globals([int, float])
+    after_import("yaml", _represent_in_yaml)
+
+
+def _represent_in_yaml(yaml: Any) -> None:
+    for name in ("SafeDumper", "Dumper", "CSafeDumper", "CDumper"):
+        if dumper := getattr(yaml, name, None):
+            dumper.add_multi_representer(Guess, lambda dumper, number: dumper.represent_data(plain(number)))
+
+
 def has_guess(value: Any) -> bool:
     if isinstance(value, (tuple, list)):
         return any(map(has_guess, value))
     if isinstance(value, slice):
         return has_guess((value.start, value.stop))
     return isinstance(value, Guess)
-
-
-def teach_yaml(yaml: Any) -> None:
-    """Its safe dumper knows numbers by their exact class."""
-    for kind in (GuessedInt, GuessedFloat):
-        yaml.SafeDumper.add_representer(kind, lambda dumper, number: dumper.represent_data(plain(number)))
 
 
 def call_builtin(function: Any, /, *args: Any, **kwargs: Any) -> Any:

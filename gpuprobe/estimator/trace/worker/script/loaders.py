@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data._utils import worker
 
 from ..faults import calling_frame, calling_line
+from .imports import after_import
 from .lookahead import length_of
 from .loop import Loop
 from .loops import Loops
@@ -33,6 +34,7 @@ class Loaders:
 
     def install(self) -> None:
         DataLoader.__iter__ = lambda loader: _Batches(self, loader)
+        after_import("torchdata.stateful_dataloader", _as_plain_loader)
 
     @contextmanager
     def ending_early(self) -> Iterator[None]:
@@ -87,6 +89,14 @@ class Loaders:
         if key not in self._made:
             self._made[key] = loader.collate_fn([fresh(scan.examples[at % len(scan.examples)]) for at in range(size)])
         return fresh(self._made[key])
+
+
+def _as_plain_loader(module: Any) -> None:
+    """torchdata's loader has iterators of its own, so that its place can be saved."""
+    loader_class = module.StatefulDataLoader
+    loader_class.__iter__ = DataLoader.__iter__
+    loader_class.state_dict = lambda loader: {}
+    loader_class.load_state_dict = lambda loader, state: None
 
 
 class _Batches:

@@ -19,6 +19,7 @@ _MOST_ITERATIONS_FOR_BRANCHES = 24
 # The second is for a loop whose iterations differ in a way that cannot be looked ahead at.
 _FEW_OPERATIONS = 2_000
 _MANY_OPERATIONS = 50_000
+_SOME_OPERATIONS = 10_000
 # The longest gradient accumulation that is recognised, in a loop of its own and otherwise.
 _LONGEST_MICRO_LOOP = 256
 _MOST_MICRO_STEPS = 1024
@@ -168,9 +169,11 @@ class Loop:
             return spent >= _MANY_OPERATIONS
         # Whole trainings that are not numbered epochs may be of different models, as in a grid of settings.
         differs = not self.counts if self.holds_training_loop else not self.has_ragged_items and self._inputs_differ()
-        if differs and spent >= _MANY_OPERATIONS:
+        # An evaluation that comes round again has had its long look.
+        is_spent = spent >= (_SOME_OPERATIONS if self._is_repeat and not self.trains else _MANY_OPERATIONS)
+        if differs and is_spent:
             self._loops.admit_partial(self, self.iterations, "run")
-        return not differs or spent >= _MANY_OPERATIONS
+        return not differs or is_spent
 
     def _awaits_a_step(self, spent: int) -> bool:
         activity = self._activity

@@ -56,7 +56,7 @@ def run(request_file: str) -> NoReturn:
 
 def _install(session: Session) -> Loops:
     from ..cuda_shim import use_cuda_kernels
-    from . import cuda_api, data_parallel, eager, generation, placement, rewrite, trainers
+    from . import cuda_api, data_parallel, eager, exports, generation, guesses, placement, rewrite, trainers
     from .activity import Activity
     from .device import ScriptDevice
     from .loaders import Loaders
@@ -67,6 +67,8 @@ def _install(session: Session) -> Loops:
     cuda_api.install(session)
     data_parallel.install()
     eager.install(session)
+    exports.install()
+    guesses.install()
     activity = Activity(session)
     activity.install()
     loops = Loops(session, activity)

@@ -16,7 +16,6 @@ from ..faults import calling_frame, is_own
 from ..values import refuse
 from . import bounds, guesses
 from .device import UNNAMED, ScriptDevice
-from .imports import after_import
 from .ledger import HOST
 
 _Tensor = torch.Tensor
@@ -62,6 +61,7 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
                 *_named(args[:1] if len(args) == 1 else ()) or args, **kwargs
             ),
             torch._C._nn._parse_to: self._parse_to,
+            torch._pad_packed_sequence: self._pad_packed,
         }
 
     @contextmanager
@@ -142,6 +142,8 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
         return torch._C._nn._parse_to(*_named(args[:1]), *args[1:], **kwargs)
 
     def _to(self, tensor: Any, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
+        if torch.nn.parameter.is_lazy(tensor):  # It has no shape to read yet.
+            tensor = tensor.data
         named, dtype, _, memory_format = self._parse_to(*args, **kwargs)
         target = UNNAMED if named is None else self._target(named)
         options = {"dtype": dtype, "copy": copy, **({"memory_format": memory_format} if memory_format else {})}
@@ -163,6 +165,12 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
             getattr(torch.cuda if ".cuda." in dtype else torch, dtype.split(".")[-1]) if type(dtype) is str else dtype
         )
         return self._to(tensor, "cuda" if legacy.is_cuda else "cpu", legacy.dtype)
+
+    def _pad_packed(self, rows: Any, batch_sizes: Any, *options: Any) -> Any:
+        """The lengths belong on the host. The kernel writes them unseen, so they would count as unknown."""
+        padded, _ = self._run(torch._pad_packed_sequence, (rows, batch_sizes, *options), {}, UNNAMED)
+        with self._device.real():
+            return padded, (batch_sizes > torch.arange(int(batch_sizes[0]))[:, None]).sum(1)
 
     def _deep_copy(self, tensor: Any, memo: dict[int, Any]) -> Any:
         """torch would copy the storage, which fills real memory and loses its place."""
@@ -211,12 +219,13 @@ def install(device: ScriptDevice) -> None:
     placement = Placement(device)
     placement.__enter__()
     device.__enter__()
-    after_import("yaml", guesses.teach_yaml)
     _follow_threads(device, placement)
     _follow_parameters(device)
     _follow_storages(device)
     _follow_wrappers(placement)
     _follow_saved_tensors(placement)
+    # It scatters into an empty tensor, which would leave a packed sequence's order unknown.
+    torch.nn.utils.rnn.invert_permutation = lambda order: None if order is None else order.argsort()
     _Tensor.record_stream = lambda tensor, stream: None
 
 

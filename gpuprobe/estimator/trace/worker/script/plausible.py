@@ -13,11 +13,12 @@ import torch
 from ..device import Kind
 from ..hollow import Layout, leaves
 from ..values import NOISE, worth_computing
-from .ledger import ScriptLedger
+from .ledger import HOST, ScriptLedger
 
 # It passes for a loss, an accuracy, a probability or a norm, and has a logarithm and an inverse.
 _FLOAT = 0.5
 _MOST_FLOATS = 64
+_MOST_PROBABILITIES = 2**17
 # Counted from made-up predictions these could be 0, and a script saves no model whose accuracy is 0.
 _TOTALS = {"sum", "mean"}
 _CHOICES = {"argmax", "argmin", "multinomial", "max", "min"}
@@ -35,6 +36,14 @@ def fill(
 ) -> None:
     """Works `outputs` out from the plausible values of small inputs, or else makes them up."""
     name = kind.name
+    if outputs[0].numel() <= _MOST_PROBABILITIES and outputs[0].is_floating_point():
+        # NumPy's sampling and scikit-learn's metrics check that probabilities add up to 1.
+        if name == "_softmax" and not _is_small(outputs[0]):
+            outputs[0].fill_(1 / outputs[0].shape[args[1]])
+            return
+        if name == "cat" or (name == "_to_copy" and ledger.here.gpu is HOST):
+            outputs[0].copy_(op(*args, **kwargs))
+            return
     if not any(map(_is_small, outputs)) or name in NOISE or kind.shape_from_values:
         return
     if name not in _TOTALS and name != "topk" and all(map(_is_small, (*inputs, *outputs))):

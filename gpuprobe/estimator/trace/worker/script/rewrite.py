@@ -18,7 +18,7 @@ from ..faults import is_own
 from . import guesses
 from .branches import Branches
 from .loops import Loops
-from .syntax import called_name, ends_loop, is_plain, within
+from .syntax import called_name, ends_loop, is_plain, limited_calls, within
 
 _HOOKS = "__gpuprobe__"
 _BUILTINS = {"int", "float", "min", "max", "range"}
@@ -57,6 +57,8 @@ class _Rewriter(ast.NodeTransformer):
         self._counters: set[str] = set()
         # Whether the `if` whose test is being rewritten may step an optimizer.
         self._may_step = False
+        # A call -> the count and the limit that an `if` around it compares.
+        self._limits: dict[ast.AST, tuple[ast.expr, ast.expr]] = {}
         for node in ast.walk(tree):
             if isinstance(node, (ast.For, ast.AugAssign)):
                 self._counters |= _words(node.target) - {"self"}
@@ -121,6 +123,7 @@ class _Rewriter(ast.NodeTransformer):
         )
 
     def visit_If(self, node: ast.If) -> ast.AST:
+        self._limits.update(limited_calls(node))
         trims = any(called_name(each) in _TRIMS or isinstance(each, ast.Delete) for each in within(node.body))
         if "len" in _words(node.test) and (trims or any(isinstance(each, ast.Slice) for each in within(node.body))):
             role = "trim"
@@ -175,7 +178,8 @@ class _Rewriter(ast.NodeTransformer):
             # Only a name or an attribute is evaluated a second time.
             is_name = all(isinstance(each, (ast.Name, ast.Attribute, ast.Load)) for each in ast.walk(node.func.value))
             if not isinstance(node.args[0], ast.Starred):
-                node.args = [ast.copy_location(_hook("keep", node.args[0], node.func.value if is_name else None), node)]
+                kept = node.args[0], node.func.value if is_name else None, *self._limits.get(node, ())
+                node.args = [ast.copy_location(_hook("keep", *kept), node)]
         return node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:

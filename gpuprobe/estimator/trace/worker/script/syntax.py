@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import re
 from collections.abc import Iterator, Sequence
 
@@ -54,3 +55,14 @@ def is_plain(node: ast.AST) -> bool:
         called_name(each) == "len" if isinstance(each, ast.Call) else not isinstance(each, (ast.NamedExpr, ast.Await))
         for each in ast.walk(node)
     )
+
+
+def limited_calls(node: ast.If) -> dict[ast.AST, tuple[ast.expr, ast.expr]]:
+    """The calls that run only while a count is below a limit, as when a pool fills -> that count and limit."""
+    test = node.test
+    if not (isinstance(test, ast.Compare) and len(test.ops) == 1 and is_plain(test)):
+        return {}
+    below = {ast.Lt: node.body, ast.LtE: node.body, ast.Gt: node.orelse, ast.GtE: node.orelse}
+    statements = below.get(type(test.ops[0]), [])
+    sides = copy.deepcopy(test.left), copy.deepcopy(test.comparators[0])
+    return {each.value: sides for each in statements if isinstance(each, ast.Expr)}
