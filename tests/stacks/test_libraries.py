@@ -1,0 +1,125 @@
+"""Each library's own Python, over the rules for its native code."""
+
+import json
+import sys
+
+import pytest
+
+import gpuprobe
+from gpuprobe.units import MIB
+from tests.stacks.conftest import SCRIPTS
+
+pytestmark = pytest.mark.stacks
+
+
+def about(mib):
+    return pytest.approx(mib * MIB, rel=0.02)
+
+
+def test_bitsandbytes(measure):
+    result = measure("""
+        import bitsandbytes as bnb
+        open_cublas()
+        inputs = half(2048, 4096)
+        with memory("4-bit weights"):
+            packed = bnb.nn.Linear4bit(4096, 4096, False, torch.bfloat16, compress_statistics=False).cuda()
+        with memory("4-bit forward"):
+            output = packed(inputs)
+        with memory("8-bit weights"):
+            rounded = bnb.nn.Linear8bitLt(4096, 4096, False, has_fp16_weights=False, threshold=6.0).cuda()
+        rounded(output).sum().backward()
+        weight = nn.Parameter(half(8192, 8192).detach())
+        weight.grad = torch.ones_like(weight)
+        for optimizer in (bnb.optim.AdamW8bit([weight]), bnb.optim.PagedAdamW32bit([weight])):
+            with memory(type(optimizer).__name__):
+                optimizer.step()
+    """)
+    # Half a byte a weight and a float for each 64, made from the float32 matrix once that is on the card.
+    assert result.measured["4-bit weights"] == {"kept": about(9), "peak": about(9 + 64)}
+    # The matrix is unpacked for the product alone.
+    assert result.measured["4-bit forward"] == {"kept": about(16), "peak": about(16 + 32)}
+    assert result.measured["8-bit weights"]["kept"] == about(16)
+    assert result.measured["AdamW8bit"]["kept"] == about(2 * 65)
+    assert result.measured["PagedAdamW32bit"]["peak"] == 0
+    assert result.run.host_bytes > 2 * 256 * MIB
+
+
+def test_fused_losses_never_hold_the_logits(measure):
+    measured = measure("""
+        from cut_cross_entropy import linear_cross_entropy
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+        open_cublas()
+        hidden, head, labels = half(8192, 1024), half(65536, 1024), torch.randint(65536, (8192,)).cuda()
+        with memory("Liger"):
+            LigerFusedLinearCrossEntropyLoss()(head, hidden, labels).backward()
+        hidden.grad = head.grad = None
+        with memory("cut-cross-entropy"):
+            linear_cross_entropy(hidden, head, labels).backward()
+    """).measured
+    gradients, logits = (16 + 128) * MIB, 1024 * MIB
+    # Liger works through the logits in chunks as large as the hidden states.
+    assert measured["Liger"]["peak"] == about(16 + 128 + 16)
+    assert gradients <= measured["cut-cross-entropy"]["peak"] < gradients + logits / 100
+
+
+def test_ligers_experts_and_xformers(measure):
+    measured = measure("""
+        import xformers.ops
+        from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
+        hidden, gate_up, down = half(8192, 1024), half(8, 1024, 1024), half(8, 1024, 512)
+        gates, choices = half(8192, 8).topk(2)
+        with memory("experts"):
+            mixed = LigerFusedMoEFunction.apply(hidden, gate_up, down, choices.int(), gates)
+        query = half(2, 4096, 16, 64)
+        with memory("attention"):
+            attended = xformers.ops.memory_efficient_attention(query, query, query, xformers.ops.LowerTriangularMask())
+        (mixed.sum() + attended.sum()).backward()
+    """).measured
+    assert measured["experts"]["kept"] >= 16 * MIB
+    assert measured["attention"] == {"kept": about(16.5), "peak": about(16.5)}
+
+
+def test_a_triton_launch_is_tuned_once_and_changes_only_what_it_writes(measure):
+    measured = measure("""
+        import triton, triton.language as tl
+
+        @triton.autotune([triton.Config({"BLOCK": 64}), triton.Config({"BLOCK": 128})], key=["length"])
+        @triton.jit
+        def double(source, target, length, BLOCK: tl.constexpr):
+            at = tl.arange(0, BLOCK)
+            tl.store(target + at, 2 * tl.load(source + at, at < length), at < length)
+
+        counts, doubled = torch.arange(64, device="cuda"), torch.zeros(64, dtype=torch.long, device="cuda")
+        with memory("first"):
+            double[(1,)](counts, doubled, 64)
+        with memory("second"):
+            double[(1,)](counts, doubled, 64)
+        report("not zero", [len(counts.nonzero()), len(doubled.nonzero())])
+    """).measured
+    assert (measured["first"], measured["second"]) == ({"kept": 0, "peak": 256 * MIB}, {"kept": 0, "peak": 0})
+    # What the kernel wrote is no longer zeros, and is taken at its largest.
+    assert measured["not zero"] == [63, 64]
+
+
+_WEIGHTS, _RANKS = 32 * 4096 * 4096, 4
+
+
+def zero(**settings):
+    launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={_RANKS}"]
+    estimate = gpuprobe.estimate({"command": [*launch, str(SCRIPTS / "zero.py"), json.dumps(settings)]}, gpu="H100")
+    assert not estimate.unmodelled
+    return estimate
+
+
+# Each weight has 2 bytes, as has its gradient, and 12 more in the optimizer. Each stage shares out one more of them.
+@pytest.mark.parametrize(("stage", "whole", "shared"), [(1, 4, 12), (2, 2, 14), (3, 0, 16)])
+def test_zero_shares_out_the_state(stage, whole, shared):
+    per_weight = zero(stage=stage).tensor_peak_bytes / _WEIGHTS
+    # A step also holds its share of the gradients in float32, and copies of it while it flattens them.
+    assert whole + shared / _RANKS - 2 / _RANKS <= per_weight <= whole + (shared + 10) / _RANKS
+
+
+def test_offload_moves_the_state_to_the_host():
+    estimate = zero(stage=3, offload_optimizer={"device": "cpu"}, offload_param={"device": "cpu"})
+    assert estimate.tensor_peak_bytes < _WEIGHTS
+    assert estimate.host_bytes > 16 * _WEIGHTS
