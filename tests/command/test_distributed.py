@@ -60,7 +60,10 @@ def compressed():
     return net
 
 def fsdp1():
-    return fsdp.FullyShardedDataParallel(model(), auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy({nn.Linear}), device_id=0)
+    policy = fsdp.wrap.ModuleWrapPolicy({nn.Linear})
+    net = fsdp.FullyShardedDataParallel(model(), auto_wrap_policy=policy, device_id=0, use_orig_params=True)
+    assert len(fsdp.FullyShardedDataParallel.optim_state_dict(net, train(net, "cuda"))["state"]) == 8
+    return net
 
 def fsdp2():
     net = model()
@@ -82,6 +85,7 @@ for make in (ddp, compressed, fsdp1, fsdp2, tensor_parallel):
     gc.collect()
     before = torch.cuda.memory_allocated()
     kept += [net := make(), train(net, "cuda")]
+    gc.collect()
     held[make.__name__] = torch.cuda.memory_allocated() - before
 print("held", json.dumps(held))
 """
@@ -101,8 +105,8 @@ def test_ddp_under_spawn_matches_a_real_gloo_run(dry_run, folder, monkeypatch):
 def test_each_kind_of_parallelism_keeps_its_share(dry_run):
     _, output = dry_run(MODEL + SHARDED, "torchrun --nproc-per-node 4 train.py")
     held = json.loads(next(line for line in output if line.startswith("held")).removeprefix("held"))
-    # Between steps there are the weights and Adam's two moments, and under DDP the buckets.
-    shares = {"ddp": 4, "compressed": 4, "fsdp1": 3 / 4, "fsdp2": 3 / 4, "tensor_parallel": 3 / 2}
+    # Between steps there are the weights and Adam's two moments, DDP's buckets, and FSDP1's flat gradient.
+    shares = {"ddp": 4, "compressed": 4, "fsdp1": 4 / 4, "fsdp2": 3 / 4, "tensor_parallel": 3 / 2}
     assert held == {name: pytest.approx(share * WEIGHTS, abs=MIB) for name, share in shares.items()}
 
 

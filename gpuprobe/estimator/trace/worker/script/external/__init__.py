@@ -3,7 +3,18 @@
 from __future__ import annotations
 
 from ..session import Session
-from . import arguments, distributed, hub, pretrained, processes, safetensors_files, services, torch_files, writes
+from . import (
+    arguments,
+    distributed,
+    hub,
+    pretrained,
+    processes,
+    safetensors_files,
+    services,
+    sharding,
+    torch_files,
+    writes,
+)
 
 
 def install(session: Session) -> None:
@@ -14,4 +25,5 @@ def install(session: Session) -> None:
     safetensors_files.install(session)
     pretrained.install(session, hub.install(session))
     distributed.install(session)
+    sharding.install(session)
     processes.install(session)

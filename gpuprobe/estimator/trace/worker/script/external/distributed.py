@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from ..imports import after_import
 from ..session import Session
 from .patching import replaces
+from .sharding import COMMUNICATION
 
 
 def install(session: Session) -> None:
@@ -26,7 +26,6 @@ def install(session: Session) -> None:
     _fake_objects()
     _follow_reductions(session.device)
     _follow_reducer(session.device)
-    _skip_sharded_checkpoints()
     _notice_unlike_ranks(session)
     # Its kernels exist only for CUDA. It keeps what batch norm keeps, and a few numbers for each channel.
     torch.nn.modules.batchnorm.sync_batch_norm = SimpleNamespace(
@@ -42,13 +41,15 @@ def _fake_groups(session: Session) -> None:
     c10d.default_pg_nccl_timeout = c10d.default_pg_timeout
     replaces(c10d, "monitored_barrier", dist)(lambda *_, **__: None)
     replaces(c10d, "_store_based_barrier")(lambda *_, **__: None)
-    # A store would wait for the other ranks.
+
+    class _LocalStore(dist.HashStore):  # type: ignore[misc]
+        """A store that does not wait for the other ranks."""
+
+        def __init__(self, *_: Any, **__: Any) -> None:
+            super().__init__()
+
     for name in ("TCPStore", "FileStore"):
-        setattr(
-            dist,
-            name,
-            type(name, (dist.HashStore,), {"__init__": lambda self, *_, **__: dist.HashStore.__init__(self)}),
-        )
+        setattr(dist, name, _LocalStore)
 
     @replaces(c10d, "rendezvous", dist)
     def _(_meet: Any, url: str, rank: int = -1, world_size: int = -1, **__: Any) -> Iterator[tuple[Any, int, int]]:
@@ -98,22 +99,6 @@ def _follow_reductions(device: Any) -> None:
     device.rules["c10d::allreduce_"] = all_reduce
 
 
-def _skip_sharded_checkpoints() -> None:
-    """These need every rank's shards. They are copied to and from tensors that exist, so they take no GPU memory."""
-
-    def save(_: Any, state_dict: Any, storage_writer: Any, *__: Any, **___: Any) -> Any:
-        os.makedirs(getattr(storage_writer, "path", "."), exist_ok=True)
-        return sys.modules["torch.distributed.checkpoint.metadata"].Metadata({})
-
-    after_import(
-        "torch.distributed.checkpoint.state_dict_saver", lambda module: replaces(module, "_save_state_dict")(save)
-    )
-    after_import(
-        "torch.distributed.checkpoint.state_dict_loader",
-        lambda module: replaces(module, "_load_state_dict")(lambda *_, **__: None),
-    )
-
-
 def _fake_objects() -> None:
     """Every rank is taken to have what this one has."""
     c10d = dist.distributed_c10d
@@ -140,17 +125,19 @@ def _follow_reducer(device: Any) -> None:
 
     @contextmanager
     def beside(parameters: Any) -> Iterator[None]:
-        before, device.call.arguments = device.call.arguments, parameters
+        before = device.call.arguments, device.ledger.part
+        device.call.arguments, device.ledger.part = parameters, COMMUNICATION
         try:
             yield
         finally:
-            device.call.arguments = before
+            device.call.arguments, device.ledger.part = before
 
     firsts: dict[int, Any] = {}
     replaces(dist, "_verify_params_across_processes")(lambda *_, **__: None)
 
     @replaces(dist.Reducer, "__init__")
     def _(init: Any, reducer: Any, parameters: Any, *args: Any, **kwargs: Any) -> None:
+        # A tensor on the model's GPU that does not keep the model alive.
         firsts[id(reducer)] = [parameters[0].new_empty(1)]
         with beside(firsts[id(reducer)]):
             init(reducer, parameters, *args, **kwargs)

@@ -14,6 +14,7 @@ import io
 import os
 import pathlib
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +23,8 @@ from .patching import replaces
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _KERNEL_FOLDERS = ("/proc/", "/sys/", "/dev/")
+# These modules keep their own reference to `open`.
+_KEEP_OPEN = ("bz2", "tarfile", "tokenize")
 _ORIGINALS = "lstat stat open listdir scandir mkdir rmdir unlink rename symlink readlink access"
 # What the kernel shows for an owner that has no id in this user namespace.
 _UNMAPPED_ID = 65534
@@ -260,9 +263,9 @@ def _redirect(layer: _Layer) -> None:
         return original(file, mode, *args, **options)
 
     redirected = functools.partial(open_file, io.open)
-    for place in (builtins, io, _PATHLIB_ACCESSOR):
-        if getattr(place, "open", None) is redirected.args[0]:
-            place.open = redirected  # type: ignore[union-attr]
+    for place in filter(None, (builtins, io, _PATHLIB_ACCESSOR, *map(sys.modules.get, _KEEP_OPEN))):
+        for name in [name for name, value in vars(place).items() if value is redirected.args[0]]:
+            setattr(place, name, redirected)
 
 
 def _redirect_libraries(layer: _Layer) -> None:
