@@ -230,5 +230,7 @@ def test_the_largest_of_a_scripts_commands_is_its_footprint(folder):
         f"#!{sys.executable}\nimport sys, torch\ntorch.empty(int(sys.argv[1]), 2**18, device='cuda')\n"
     )
     (folder / "bin/take").chmod(0o755)
-    estimate = api.estimate({"command": ["bash", "-c", "PATH=bin:$PATH; take 64 && take 32"]}, gpu="T4")
+    script = "PATH=bin:$PATH; python gone.py; take 64; for seed in 1 2 3 4 5; do take 32 --seed $seed; done"
+    estimate = api.estimate({"command": ["bash", "-c", script]}, gpu="T4")
     assert estimate.tensor_peak_bytes == 64 * 2**20
+    assert estimate.unmodelled == ("gone.py, which the script also runs (gone.py: is not a file)",)

@@ -234,6 +234,17 @@ def test_a_program_cannot_fill_the_disk_or_the_ram(method, tmp_path):
     assert "No space left" in said or "wrote more than the 2" in said
 
 
+def test_a_program_started_from_a_terminal_has_an_empty_one_of_that_size(method):
+    other_end, terminal = os.openpty()
+    subprocess.run(["stty", "rows", "30", "cols", "90"], stdin=terminal, check=True)
+    os.write(other_end, b"typed ahead\n")
+    words = [*python(CLIENT, "required"), "/bin/sh", "-c", "stty size; cat"]
+    output = subprocess.check_output(words, stdin=terminal, cwd=ROOT, text=True)
+    assert (output, os.read(terminal, 100)) == (f"30 90\n{method}\n", b"typed ahead\n")
+    os.close(other_end)
+    os.close(terminal)
+
+
 def test_isolation_is_not_switched_off_by_a_variable_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUPROBE_SANDBOX", "none")
     with pytest.raises(InputError, match="also needs --no-sandbox"):

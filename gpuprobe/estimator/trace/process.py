@@ -16,7 +16,7 @@ from collections.abc import Callable
 import msgspec
 
 from gpuprobe.errors import CannotTellError, GpuprobeError, InputError
-from gpuprobe.estimator.trace.cache import WORKER, WORKER_ENVIRONMENT, Inputs, Site
+from gpuprobe.estimator.trace.cache import NO_GPU, WORKER, WORKER_ENVIRONMENT, Inputs, Site
 from gpuprobe.estimator.trace.messages import Crash, Dependencies, Failure, Recipe, Reply, Stage, Traced
 from gpuprobe.job.spec import Job
 from gpuprobe.text import decode, printable
@@ -49,7 +49,7 @@ class _Worker:
             stderr=self._output,
             bufsize=0,
             cwd=site.folder,
-            env=os.environ | site.environment | WORKER_ENVIRONMENT,
+            env=os.environ | site.environment | WORKER_ENVIRONMENT | NO_GPU,
             start_new_session=True,
         )
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from gpuprobe.errors import CannotTellError, GpuprobeError
-from gpuprobe.estimator.trace.command import cache, settings
+from gpuprobe.estimator.trace.command import cache, series, settings
 from gpuprobe.estimator.trace.command.invocation import invocation_of
 from gpuprobe.estimator.trace.command.report import footprint_of
 from gpuprobe.estimator.trace.command.settings import with_settings
@@ -36,7 +36,7 @@ def read_command(job: Job) -> Job:
     command = command_of(job)
     flags = {key: setting_flag(command.arguments, key) for key in SPELLINGS}
     given = {key: int(flag.value or 0) if flag else None for key, flag in flags.items()}
-    given |= {"gpus": command.gpus or job.gpus, "nodes": command.nodes or job.nodes}
+    given |= {"gpus": command.gpus or job.gpus or command.visible_gpus or None, "nodes": command.nodes or job.nodes}
     unused = [key for key, value in given.items() if getattr(job, key) not in (None, value)]
     unused += [key for key in _DESCRIBING if getattr(job, key) not in (None, ())]
     warnings = [f"`{key}` has no effect here, because the command is sized as it stands" for key in unused]
@@ -50,36 +50,21 @@ def footprint(
 ) -> Footprint:
     """Of a shell script that runs several Python commands, the footprint of the largest."""
     last = command_of(job)
-    commands = [*last.earlier[-_MOST_EARLIER:], last]
+    earlier = series.distinct_earlier(last)
     sized: list[tuple[Command, Footprint]] = []
-    failed: list[tuple[Command, GpuprobeError]] = []
-    for command in commands:
+    unsized = [(command, "a dry run sizes only a script's last few commands") for command in earlier[:-_MOST_EARLIER]]
+    for command in (*earlier[-_MOST_EARLIER:], last):
         own = job if command is last else replace(job, gpus=command.gpus, nodes=command.nodes)
+        is_required = command is last and not sized
         try:
             result = _result(own, command, device, progress)
-            if result.run.sizes or result.run.failure or (command is last and not sized):
+            if result.run.sizes or is_required:
                 sized.append((command, _footprint(own, command, result, device, need_only)))
         except GpuprobeError as error:
-            if command is last and not sized:
+            if is_required:
                 raise
-            failed.append((command, error))
-    command, largest = max(sized, key=lambda each: sum(each[1].breakdown.values()))
-    if len(commands) == 1:
-        return largest
-    left_out = [f"{other.name}, which the script also runs ({error})" for other, error in failed if other is last]
-    left_out += [f"{other.name}: {text}" for other, each in sized if each is not largest for text in each.unmodelled]
-    warnings = [
-        f"{other.name}, which runs earlier, was not sized: {error}" for other, error in failed if other is not last
-    ]
-    if skipped := last.earlier[:-_MOST_EARLIER]:
-        warnings.append(f"the script's first {len(skipped)} Python commands were not sized")
-    return replace(
-        largest,
-        assumptions=(f"the script runs several Python commands, and {command.name} needs most", *largest.assumptions),
-        unmodelled=(*largest.unmodelled, *left_out),
-        only_adds=largest.only_adds | set(left_out),
-        warnings=(*largest.warnings, *warnings),
-    )
+            unsized.append((command, str(error)))
+    return series.largest(sized, unsized) if earlier else sized[0][1]
 
 
 def _result(job: Job, command: Command, device: Device, progress: Progress | None) -> cache.Result:

@@ -15,6 +15,7 @@ from typing import Any
 
 import gpuprobe
 from gpuprobe.errors import CannotTellError, InputError
+from gpuprobe.estimator.trace.cache import NO_GPU
 from gpuprobe.estimator.trace.command.sandbox.supervisor import Order
 from gpuprobe.units import GIB, format_size
 
@@ -70,6 +71,7 @@ class Sandbox:
         order = Order(
             words=list(words),
             environ=dict(environ),
+            unisolated_environ=NO_GPU,
             folder=folder,
             methods=methods,
             network=network,
@@ -79,6 +81,7 @@ class Sandbox:
             used=[path for path in dict.fromkeys(map(os.path.realpath, likely)) if path != "/" and os.path.isdir(path)],
             shared=[os.path.realpath(path) for path in shared],
             report_fd=report_fd,
+            terminal=list(reversed(os.get_terminal_size(0))) if os.isatty(0) else None,
         )
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(json.dumps(order).encode() + b"\n")

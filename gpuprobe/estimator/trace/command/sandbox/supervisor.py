@@ -7,12 +7,15 @@ stops the program. It writes a line of JSON to the order's `report_fd` for each 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
 import select
 import shutil
 import signal
+import struct
 import sys
+import termios
 import time
 from typing import NamedTuple, NoReturn
 
@@ -26,6 +29,8 @@ _CHECK_SECONDS = 0.5
 class Order(NamedTuple):
     words: list[str]
     environ: dict[str, str]
+    # Added to that when the method is "none".
+    unisolated_environ: dict[str, str]
     folder: str
     # Of "overlay", "landlock" and "none", in the order to try them.
     methods: list[str]
@@ -37,6 +42,8 @@ class Order(NamedTuple):
     used: list[str]
     shared: list[str]
     report_fd: int
+    # The rows and columns of the user's terminal, if the real command would have one as its input.
+    terminal: list[int] | None
 
 
 def main() -> NoReturn:
@@ -93,6 +100,9 @@ def _start(order: Order, method: str, say: int, mapped: int) -> NoReturn:
         signal.set_wakeup_fd(-1)
         linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        with contextlib.suppress(OSError):
+            if order.terminal:
+                os.dup2(_empty_terminal(*order.terminal), 0)
         # When RAM runs out, the kernel is to end the dry run and not a job that is really running.
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
             file.write(b"1000")
@@ -102,10 +112,23 @@ def _start(order: Order, method: str, say: int, mapped: int) -> NoReturn:
         os.makedirs(temporary := os.path.join(writable, "tmp"), exist_ok=True)
         if method == "landlock":
             landlock.confine(writable, network=order.network, abi=landlock.version())
-        _execute(order, {_WRITES_VARIABLE: writable, "TMPDIR": temporary}, say)
+        variables = order.unisolated_environ if method == "none" else {}
+        _execute(order, {**variables, _WRITES_VARIABLE: writable, "TMPDIR": temporary}, say)
     except BaseException as error:
         os.write(say, (getattr(error, "strerror", None) or str(error) or "failed").encode(errors="replace"))
     os._exit(1)
+
+
+def _empty_terminal(rows: int, columns: int) -> int:
+    """A new terminal, on which every read ends at once. Progress bars run `stty size`, which fails without one."""
+    other_end, terminal = os.openpty()
+    os.set_inheritable(other_end, True)
+    modes = termios.tcgetattr(terminal)
+    modes[3] &= ~termios.ICANON
+    modes[6][termios.VMIN] = modes[6][termios.VTIME] = 0
+    termios.tcsetattr(terminal, termios.TCSANOW, modes)
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+    return terminal
 
 
 def _start_in_namespaces(order: Order, say: int, mapped: int) -> NoReturn:

@@ -75,6 +75,8 @@ def _fake_groups(session: Session) -> None:
         kept = {
             name: value for name, value in options.items() if name not in ("backend_options", "pg_options", "device_id")
         }
+        # A device mesh starts the default group without naming a backend.
+        backend = dist.Backend("nccl") if backend == "undefined" else backend
         group, store = create(size, rank, ranks, dist.Backend("fake"), *args, **kept)
         if store is not None:
             # Scripts and libraries choose their code by the backend's name.
