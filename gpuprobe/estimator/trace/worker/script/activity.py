@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -51,8 +51,8 @@ class Activity:
         # Parameter's id -> its elements, and whether it is trained.
         self.parameters: dict[int, tuple[int, bool]] = {}
         # Set by the loops: whether the innermost one has been running models without training them.
-        self.in_inference_loop = lambda: False
-        self.after_step = lambda: None
+        self.in_inference_loop: Callable[[], bool] = lambda: False
+        self.after_step: Callable[[], None] = lambda: None
         # While this is a list, a model runs once more and then gives the same output again.
         self.reused_outputs: list[Any] | None = None
         self._models: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -137,7 +137,7 @@ class Activity:
         for weight in weights:
             self._ledger.count_as(weight, "weights")
             self.parameters[id(weight)] = getattr(weight, "ds_numel", weight.numel()), weight.requires_grad
-        if type(model).__hash__:
+        if isinstance(model, Hashable):
             self._models[model] = bool(weights)
         return bool(weights)
 

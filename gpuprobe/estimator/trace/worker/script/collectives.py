@@ -30,7 +30,9 @@ def run(device: ScriptDevice, op: Any, args: Any, kwargs: Any) -> Any:
             return stand_in
 
         # All-to-all's sizes would not add up to an empty tensor.
-        rest = [[] if isinstance(each, list) and not any(True for _ in leaves(each)) else each for each in args]
+        rest: list[Any] = [
+            [] if isinstance(each, list) and not any(True for _ in leaves(each)) else each for each in args
+        ]
         result = convert(op(*convert(rest, torch.Tensor, emptied), **kwargs), torch.Tensor, originals.__getitem__)
     for tensor in written:
         if not known:

@@ -71,7 +71,7 @@ class ScriptDevice(HollowDevice):
         self.rules: dict[str, Callable[..., Any]] = {
             # Hollow gradients never overflow, so no step is skipped.
             "aten::_amp_foreach_non_finite_check_and_unscale_": lambda *_: None,
-            "aten::_amp_update_scale_": lambda scale, *_: scale,
+            "aten::_amp_update_scale_": lambda *arguments: arguments[0],
             "_c10d_functional::wait_tensor": lambda tensor: tensor,
         }
         # Each is asked for a rule for an operation from outside torch that `rules` does not have.
@@ -89,7 +89,7 @@ class ScriptDevice(HollowDevice):
             for plain in plain_tensors(tensor):
                 if (block := self.ledger.find(plain)) and block.gpu is not HOST:
                     return block.gpu
-        return getattr(tensor, "_gpuprobe_gpu", HOST)  # type: ignore[no-any-return]
+        return getattr(tensor, "_gpuprobe_gpu", HOST)
 
     def known(self, tensor: Any) -> bool:
         with torch._C.DisableTorchFunction():
@@ -258,7 +258,7 @@ class ScriptDevice(HollowDevice):
             plausible.fill(op, kind, args, kwargs, tensors, outputs, ledger)
         if ledger.extensions and kind.name in ("cat", "stack"):
             # In a full run, the pieces that were skipped would be joined too.
-            pieces = {block.index for block in map(ledger.find, tensors) if block} & ledger.extensions.keys()
+            pieces = ledger.extensions.keys() & {block.index for block in map(ledger.find, tensors) if block}
             joined = ledger.block(outputs[0]).index
             if pieces and joined is not None:
                 ledger.extend(joined, sum(ledger.sizes[ledger.extensions[piece]] for piece in pieces))

@@ -1,4 +1,4 @@
-"""Stands in for exporting a model, which cannot follow hollow tensors. The model runs once, as it would to be traced."""
+"""Stands in for exporting a model, which cannot follow hollow tensors. It runs once, as it would to be traced."""
 
 from __future__ import annotations
 

@@ -33,7 +33,8 @@ def install(session: Session) -> None:
 
 def _shorten(session: Session, module: Any) -> None:
     generate, is_done = module.GenerationMixin.generate, module.MaxLengthCriteria.__call__
-    device, runs = session.device, []
+    device = session.device
+    runs: list[_Run] = []
 
     def is_done_early(criteria: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
         done = is_done(criteria, input_ids, *args, **kwargs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
 from typing import Any
@@ -39,7 +39,8 @@ class Loaders:
     @contextmanager
     def ending_early(self) -> Iterator[None]:
         before = self.ending
-        self.ending = iterators = []
+        iterators: list[_Batches] = []
+        self.ending = iterators
         try:
             yield
         finally:
@@ -199,7 +200,8 @@ class _Batches:
         with self._as_worker():
             self._start_worker()
         self._scan = self._loaders.scan(loader)
-        return iter(loader.batch_sampler if self._is_batched else loader.sampler)
+        sampler: Iterable[Any] = loader.batch_sampler if self._is_batched else loader.sampler
+        return iter(sampler)
 
     def _open_stream(self) -> Iterator[list[Any]]:
         loader = self._loader

@@ -55,8 +55,11 @@ def fill(
             elif not any(ledger.block(output).is_weight for output in outputs):
                 op(*args, **kwargs)
             return
-    if kind.writes:
-        return
+    if not kind.writes:
+        _make_up(name, inputs, outputs)
+
+
+def _make_up(name: str, inputs: list[Any], outputs: list[Any]) -> None:
     for output in filter(_is_small, outputs):
         if output.is_floating_point():
             output.fill_(_FLOAT)

@@ -93,7 +93,7 @@ def dry_run(session: Session, loops: Loops, build: dict[str, Any], failure: dict
         "versions": {name: str(version) for name, version in versions.items() if version},
         "expandable_segments": "expandable_segments:True" in settings.replace(" ", ""),
         "memory_fraction": session.memory_fraction,
-        "assumptions": [*session.assumptions, *session.device.assumptions],
+        "assumptions": list(session.assumptions | session.device.assumptions),
         "warnings": list(session.warnings),
         "unmodelled": session.unmodelled,
         "doubts": session.doubts,

@@ -201,7 +201,7 @@ def _is_remainder(node: ast.AST) -> bool:
 
 def compile_script(source: bytes | str, path: str) -> CodeType:
     tree = ast.parse(source, path)
-    return compile(ast.fix_missing_locations(_Rewriter(path, tree).visit(tree)), path, "exec", dont_inherit=True)  # type: ignore[no-any-return]
+    return compile(ast.fix_missing_locations(_Rewriter(path, tree).visit(tree)), path, "exec", dont_inherit=True)
 
 
 def install(loops: Loops, main_module: str | None) -> None:
