@@ -64,6 +64,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def fold(word: str) -> str:
     """A name without case or separators, so that `Batch-Size` equals `batch_size`."""
     return "".join(filter(str.isalnum, word.casefold()))

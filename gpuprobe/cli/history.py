@@ -10,12 +10,12 @@ from msgspec.structs import asdict
 from gpuprobe.admit.sizing import resolved
 from gpuprobe.cli import options
 from gpuprobe.cli.job_command import JobCommand, read_job
-from gpuprobe.cli.output import echo, print_json, table, warn, width, wrap
+from gpuprobe.cli.output import clipped, echo, print_json, table, warn, width, wrap
 from gpuprobe.errors import CannotTellError, InputError
 from gpuprobe.launch.history import Forget, Run, append, read_history
 from gpuprobe.launch.history_file import history_path
 from gpuprobe.launch.identity import job_digest
-from gpuprobe.text import printable
+from gpuprobe.text import counted, printable
 from gpuprobe.units import format_size
 
 _HEADINGS = ("started", "job", "card", "estimate", "peak", "outcome")
@@ -56,21 +56,17 @@ def command(
     except OSError as error:
         raise CannotTellError(f"{history_path()}: {error.strerror}") from None
     if skipped:
-        warn(f"{history_path()}: skipped {_count(skipped, 'line')}, damaged or from a newer gpuprobe")
+        warn(f"{history_path()}: skipped {counted(skipped, 'line')}, damaged or from a newer gpuprobe")
     if as_json and forget:
         print_json({"schema": 1, "forgotten": len(runs)})
     elif as_json:
         listed = [asdict(run) for run in runs[-(last or len(runs)) :]]
         print_json({"schema": 1, "path": printable(history_path()), "runs": listed, "skipped_lines": skipped})
     elif forget:
-        echo(f"Forgot {_count(len(runs), 'run')}.")
+        echo(f"Forgot {counted(len(runs), 'run')}.")
     else:
         echo(_listing(runs, last or 20))
     return 0
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _listing(runs: list[Run], last: int) -> str:
@@ -80,7 +76,7 @@ def _listing(runs: list[Run], last: int) -> str:
     narrowest = table([_HEADINGS, *(_row(run, len("job")) for run in runs[-last:])], _ALIGN)
     room = max(_SHORTEST_NAME, width() - max(map(len, narrowest.splitlines())) + len("job"))
     rows = [headings, *(_row(run, room) for run in runs[-last:])]
-    earlier = f"\n{_count(len(runs) - last, 'earlier run')} left out; --last N shows more" if len(runs) > last else ""
+    earlier = f"\n{counted(len(runs) - last, 'earlier run')} left out; --last N shows more" if len(runs) > last else ""
     return table(rows, _ALIGN) + earlier
 
 
@@ -88,14 +84,9 @@ def _row(run: Run, name_room: int) -> list[str]:
     card = run.device.removeprefix("NVIDIA ").removeprefix("AMD ").removeprefix("GeForce ").removeprefix("Instinct ")
     return [
         time.strftime("%b %d %H:%M", time.localtime(run.time)),
-        _clipped(run.name or run.job, name_room),
-        _clipped(card, _LONGEST_CARD),
+        clipped(run.name or run.job, name_room),
+        clipped(card, _LONGEST_CARD),
         format_size(run.estimated_bytes),
         format_size(run.peak_bytes),
         f"failed ({run.exit_status})" if run.outcome == "failed" else run.outcome.replace("_", " "),
     ]
-
-
-def _clipped(text: str, most: int) -> str:
-    text = printable(text)
-    return text if len(text) <= most else f"{text[: most - 3]}..."

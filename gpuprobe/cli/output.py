@@ -80,30 +80,36 @@ def warn(message: str, *, label: str = "warning") -> None:
     echo(f"{click.style(label + ':', fg='red' if label == 'error' else 'yellow', bold=True)} {lines}", err=True)
 
 
-@contextmanager
-def progress_line() -> Iterator[Callable[[str], None]]:
-    """Reports slow work on standard error: one line that is rewritten on a terminal, and a line a report elsewhere."""
-    terminal, shown = sys.stderr.isatty(), False
+def write_error(text: str, end: str = "\n") -> None:
+    """Unbuffered, and silent on a full disk or a closed terminal: neither may stop a job or change its status."""
+    coloured = os.isatty(2) and not os.environ.get("NO_COLOR")
+    data = f"{text if coloured else click.unstyle(text)}{end}".encode(sys.stderr.encoding, "replace")
+    with suppress(OSError):
+        while data:
+            data = data[os.write(2, data) :]
 
-    def report(text: str) -> None:
+
+@contextmanager
+def progress_line(log: Callable[[str], None] = write_error) -> Iterator[Callable[[str], None]]:
+    """Reports slow work on standard error: one line that is rewritten on a terminal, and elsewhere through `log`."""
+    shown = False
+
+    def rewrite(text: str) -> None:
         nonlocal shown
         shown = True
-        line = printable(text)
-        _write_progress(f"\r{line[: width() - 1]}\x1b[K" if terminal else f"{line}\n")
+        with suppress(OSError):
+            write_error(f"\r{printable(text)[: (os.get_terminal_size(2).columns or 80) - 1]}", end="\x1b[K")
 
     try:
-        yield report
+        yield rewrite if os.isatty(2) else lambda text: log(printable(text))
     finally:
-        if terminal and shown:
-            _write_progress("\r\x1b[K")
+        if shown:
+            rewrite("")
 
 
-def _write_progress(text: str) -> None:
-    try:
-        sys.stderr.write(text)
-        sys.stderr.flush()
-    except OSError:
-        discard(sys.stderr)
+def clipped(text: str, most: int) -> str:
+    text = printable(text)
+    return text if len(text) <= most else f"{text[: most // 2 - 2]}...{text[-(most - most // 2 - 1) :]}"
 
 
 def wrap(text: str, first: str = "", rest: str | None = None) -> str:

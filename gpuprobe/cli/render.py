@@ -10,7 +10,7 @@ from contextlib import suppress
 import click
 import msgspec
 
-from gpuprobe.cli.output import bar, bullets, sections, table, wrap
+from gpuprobe.cli.output import bar, bullets, clipped, sections, table, wrap
 from gpuprobe.footprint import Estimate, Layer
 from gpuprobe.job.spec import Job
 from gpuprobe.snapshot import Process
@@ -60,7 +60,7 @@ def estimate_text(estimate: Estimate, job: Job, gpu: str | None) -> str:
 def title_of(job: Job) -> str:
     if job.name or job.file or not job.command:
         return job.name or os.path.basename(job.file or job.model or "the job")
-    return _clipped(shlex.join(job.command), _LONGEST_COMMAND)
+    return clipped(shlex.join(job.command), _LONGEST_COMMAND)
 
 
 def _needs(estimate: Estimate, each: str) -> str:
@@ -90,8 +90,8 @@ def _need_against_free(verdict: Verdict) -> Iterator[str]:
     rows = [("need", click.style(bar(need / scale), fg=_COLOURS[verdict.verdict]), format_size(need), "")]
     for device in devices[:_MOST_LISTED]:
         free = device.available_bytes
-        host = f"{_clipped(device.host, 24)} " if verdict.origin in ("server", "prometheus", "replay") else ""
-        place = f"{host}GPU {device.index}" + ("" if host else f" ({_clipped(device.name, 30)})")
+        host = f"{clipped(device.host, 24)} " if verdict.origin in ("server", "prometheus", "replay") else ""
+        place = f"{host}GPU {device.index}" + ("" if host else f" ({clipped(device.name, 30)})")
         rows.append(("free", "" if free is None else bar(free / scale), format_size(free), place))
     yield table(rows, "<<><", "  ")
     yield from _more(devices, "devices with as much or more")
@@ -159,7 +159,7 @@ def _holders(devices: Sequence[JudgedDevice]) -> Iterator[str]:
                 )
     holders.sort(key=lambda holder: -(holder[0] or 0))
     if holders:
-        rows = [(f"GPU {index}", format_size(size), _clipped(who, 57)) for size, index, who in holders[:_MOST_LISTED]]
+        rows = [(f"GPU {index}", format_size(size), clipped(who, 57)) for size, index, who in holders[:_MOST_LISTED]]
         yield table(rows, "<><", "  ")
         yield from _more(holders, "smaller ones")
 
@@ -207,8 +207,8 @@ def _where_to_run(verdict: Verdict) -> Iterator[tuple[str, Iterable[str]]]:
 def _layers(layers: Sequence[Layer]) -> Iterator[str]:
     rows = [
         (
-            _clipped(layer.name, _LONGEST_NAME),
-            _clipped(layer.type, _LONGEST_NAME),
+            clipped(layer.name, _LONGEST_NAME),
+            clipped(layer.type, _LONGEST_NAME),
             "x".join(map(str, layer.shape)),
             f"{layer.parameters:,}",
             format_size(layer.output_bytes),
@@ -222,8 +222,3 @@ def _layers(layers: Sequence[Layer]) -> Iterator[str]:
 def _more(items: Sequence[object], what: str) -> Iterator[str]:
     if len(items) > _MOST_LISTED:
         yield f"  and {len(items) - _MOST_LISTED} more {what}"
-
-
-def _clipped(text: str, most: int) -> str:
-    text = printable(text)
-    return text if len(text) <= most else f"{text[: most // 2 - 2]}...{text[-(most - most // 2 - 1) :]}"

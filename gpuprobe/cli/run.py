@@ -17,6 +17,8 @@ from gpuprobe.admit.placement import Policy, Question, likely_device
 from gpuprobe.admit.sizing import footprint_of, resolved, with_gpus_used
 from gpuprobe.cli import options, run_text
 from gpuprobe.cli.job_command import JobCommand, read_job
+from gpuprobe.cli.main import NOT_LAUNCHED
+from gpuprobe.cli.output import progress_line
 from gpuprobe.errors import CannotTellError
 from gpuprobe.footprint import Footprint
 from gpuprobe.job.spec import Job
@@ -30,7 +32,6 @@ from gpuprobe.probe.host import HostProbe
 from gpuprobe.snapshot import Snapshot
 from gpuprobe.units import parse_duration
 
-NOT_LAUNCHED = 125
 _FOREVER = "forever"
 _PATIENCE = options.Parsed("duration", lambda text: float("inf") if text == _FOREVER else parse_duration(text))
 
@@ -102,7 +103,7 @@ def command(
 
 def _footprint(job: Job, read_host: Callable[[], Snapshot], policy: Policy) -> Footprint:
     try:
-        with run_text.live_line() as progress:
+        with progress_line(run_text.say) as progress:
             return footprint_of(job, card=lambda: likely_device(job, [read_host()], policy), progress=progress)
     except CannotTellError as error:
         raise CannotTellError(f"{error}\nTo launch it all the same, declare its need with --set memory=SIZE.") from None

@@ -3,76 +3,39 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import click
 
 from gpuprobe.admit.need import HISTORY
 from gpuprobe.admit.placement import Question
-from gpuprobe.cli.output import wrap
+from gpuprobe.cli.output import progress_line, wrap, write_error
 from gpuprobe.launch.admission import Attempt
 from gpuprobe.launch.run import Report
 from gpuprobe.launch.signals import name_of
 from gpuprobe.leases.folder import folder_weakness, lease_folder
-from gpuprobe.text import printable
+from gpuprobe.text import counted
 from gpuprobe.units import format_size
 from gpuprobe.verdict import Verdict
 
 # How often a log is told that the wait goes on, when nothing about it has changed.
 _REMINDER_SECONDS = 300
-_ERASE_REST = "\x1b[K"
-_LESSONS = {
+_EFFECTS = {
     "out_of_memory": "it ran out of memory, and later preflights will allow for that",
     "cut_short": "the run was cut short, so it teaches nothing",
 }
 
 
-def _write(text: str, end: str = "\n") -> None:
-    """Unbuffered, and silent on a full disk or a closed terminal: neither may stop a job or change its status."""
-    coloured = os.isatty(2) and not os.environ.get("NO_COLOR")
-    data = f"{text if coloured else click.unstyle(text)}{end}".encode(sys.stderr.encoding, "replace")
-    with suppress(OSError):
-        while data:
-            data = data[os.write(2, data) :]
-
-
 def say(message: str) -> None:
-    _write(wrap(message, "gpuprobe: ", "  ").replace("gpuprobe:", click.style("gpuprobe:", bold=True), 1))
-
-
-@contextmanager
-def live_line() -> Iterator[Callable[[str], None]]:
-    """One line that is rewritten on a terminal, and a line a report elsewhere."""
-    if not os.isatty(2):
-        yield say
-        return
-
-    shown = False
-
-    def rewrite(text: str) -> None:
-        nonlocal shown
-        shown = True
-        with suppress(OSError):
-            _write(f"\r{printable(text)[: (os.get_terminal_size(2).columns or 80) - 1]}", end=_ERASE_REST)
-
-    try:
-        yield rewrite
-    finally:
-        if shown:
-            rewrite("")
+    write_error(wrap(message, "gpuprobe: ", "  ").replace("gpuprobe:", click.style("gpuprobe:", bold=True), 1))
 
 
 def format_duration(seconds: float) -> str:
     minutes, whole = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{whole:02}s" if minutes else f"{whole}s"
-
-
-def _jobs(count: int) -> str:
-    return "1 job" if count == 1 else f"{count} jobs"
 
 
 @contextmanager
@@ -84,13 +47,13 @@ def waiting_line(since: float, patience: float | None) -> Iterator[Callable[[Att
         nonlocal told
         waited = time.monotonic() - since
         limit = f" of {format_duration(patience)}" if patience and patience != float("inf") else ""
-        behind = f" behind {_jobs(attempt.ahead)}" if attempt.ahead else ""
+        behind = f" behind {counted(attempt.ahead, 'job')}" if attempt.ahead else ""
         line = f"waiting {format_duration(waited)}{limit}{behind}: {_wanted(attempt.verdict)}"
         if os.isatty(2) or told is None or told[0] != attempt.ahead or waited - told[1] > _REMINDER_SECONDS:
             told = attempt.ahead, waited
             report(line)
 
-    with live_line() as report:
+    with progress_line(say) as report:
         yield show
 
 
@@ -110,9 +73,9 @@ def refusal(question: Question, attempt: Attempt, patience: float | None) -> Non
     job, verdict = question.job, attempt.verdict
     if not attempt.only_the_queue:
         if verdict.verdict == "rejected":
-            with live_line() as progress:
+            with progress_line(say) as progress:
                 verdict = advise(question, verdict, [attempt.snapshot], progress)
-        _write(verdict_text(verdict, job) + "\n")
+        write_error(verdict_text(verdict, job) + "\n")
     if question.footprint.unmodelled:
         why = "its need is unknown; declare it with --set memory=SIZE"
     elif attempt.hopeless:
@@ -121,9 +84,9 @@ def refusal(question: Question, attempt: Attempt, patience: float | None) -> Non
         why = "there is no telling whether it fits"
     elif patience is not None:
         why = f"gave up after waiting {format_duration(patience)}"
-        why += f", with {_jobs(attempt.ahead)} still ahead" if attempt.ahead else ""
+        why += f", with {counted(attempt.ahead, 'job')} still ahead" if attempt.ahead else ""
     elif attempt.only_the_queue:
-        why = f"the memory is spoken for by {_jobs(attempt.ahead)} in the queue; --wait joins it"
+        why = f"the memory is spoken for by {counted(attempt.ahead, 'job')} in the queue; --wait joins it"
     else:
         why = "it does not fit now; --wait queues it until it does"
     say(f"not launched: {why}")
@@ -148,7 +111,7 @@ def admitted(attempt: Attempt) -> None:
 
 def conclusion(report: Report, verdict: Verdict, status: int) -> None:
     if os.isatty(2):
-        _write("")  # A progress bar or a ^C leaves the cursor in mid-line.
+        write_error("")  # A progress bar or a ^C leaves the cursor in mid-line.
     say(_measurement(report, verdict))
     for note in report.notes:
         say(note)
@@ -161,7 +124,7 @@ def conclusion(report: Report, verdict: Verdict, status: int) -> None:
         from gpuprobe.cli.explain import explanation_text
 
         say(f"the job {ending}")
-        _write("\n" + explanation_text(report.explanation))
+        write_error("\n" + explanation_text(report.explanation))
 
 
 def _measurement(report: Report, verdict: Verdict) -> str:
@@ -173,7 +136,7 @@ def _measurement(report: Report, verdict: Verdict) -> str:
     if peak is None:
         return f"peak unknown, {beside}: no GPU memory was traced to the job"
     change = f" ({peak / estimate.required_bytes - 1:+.0%})" if estimate.required_bytes else ""
-    lesson = _LESSONS.get(report.outcome)
+    effect = _EFFECTS.get(report.outcome)
     if report.outcome == "untraced" and report.usage.doubt:
-        lesson = f"{report.usage.doubt}, so the run teaches nothing"
-    return f"peak {format_size(peak)}, {beside}{change}{f'; {lesson}' if lesson else ''}"
+        effect = f"{report.usage.doubt}, so the run teaches nothing"
+    return f"peak {format_size(peak)}, {beside}{change}{f'; {effect}' if effect else ''}"
