@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-gpu accuracy test-cluster bench soak dashboards docs dev
+.PHONY: demo test lint test-gpu accuracy test-cluster test-stacks bench soak dashboards docs dev
 
 demo: .venv/.base
 	@$(BIN)/python scripts/demo.py
@@ -24,8 +24,11 @@ test-cluster: dev
 	scripts/install-tools cluster
 	$(BIN)/pytest -m cluster
 
-bench: dev
-	$(BIN)/python -m benchmarks.bench
+test-stacks: .venv-stacks/.installed
+	.venv-stacks/bin/pytest -m stacks
+
+bench: dev .venv-stacks/.installed
+	STACKS_PYTHON=$${STACKS_PYTHON:-$(CURDIR)/.venv-stacks/bin/python} $(BIN)/python -m benchmarks.bench
 
 soak: dev
 	$(BIN)/python -m benchmarks.soak
@@ -52,4 +55,11 @@ dev: .venv/.dev
 
 .venv/.dev: .venv/.base
 	$(BIN)/pip install --quiet --group lint --group test --group frameworks
+	@touch $@
+
+# Apart from the other tests' environment, because accelerate imports DeepSpeed wherever it is installed.
+.venv-stacks/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-stacks
+	.venv-stacks/bin/pip install --quiet --upgrade 'pip>=25.1'
+	.venv-stacks/bin/pip install --quiet --editable . --group stacks
 	@touch $@

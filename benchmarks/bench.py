@@ -18,7 +18,7 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import NamedTuple
 
-from benchmarks import fleet
+from benchmarks import dry_runs, fleet
 from benchmarks.exporters import AS_PROMETHEUS, NVITOP_VERSION, PLAIN, Exporter, gpuprobe_exporter, nvitop_exporter
 from benchmarks.processes import Holders, compile_gpuprobe, cpu_seconds, pss_bytes
 from gpuprobe.admit.planning import COMMON_CARDS
@@ -190,6 +190,14 @@ def _run_ms(command: list[str], status: int, environ: dict[str, str]) -> float:
     return elapsed * 1000
 
 
+def dry_run() -> Iterator[Row]:
+    vision, language = dry_runs.resnet(), dry_runs.qlora()
+    yield Row("dry run of ResNet-50", vision.seconds, vision.import_seconds, "s", "its imports", 3)
+    yield Row("dry run of 8B QLoRA", language.seconds, language.import_seconds, "s", "its imports", 4)
+    yield Row("the same: memory (RSS)", language.resident_gib, None, "GiB", most=2)
+    yield Row("the same again, from the cache", language.cached_seconds, None, "s", most=1)
+
+
 def scale() -> Iterator[Row]:
     with (
         busy_host(8, 8) as small_rig,
@@ -211,7 +219,14 @@ def fleet_preflight() -> Iterator[Row]:
         yield Row(figure, cost.cpu_seconds, None, "s", most=fleet.TARGET_CPU_SECONDS)
 
 
-PARTS = {"serve": serve, "preflight": preflight, "plan": plan, "scale": scale, "fleet": fleet_preflight}
+PARTS = {
+    "serve": serve,
+    "preflight": preflight,
+    "plan": plan,
+    "dry-run": dry_run,
+    "scale": scale,
+    "fleet": fleet_preflight,
+}
 
 
 def main(names: Sequence[str]) -> None:

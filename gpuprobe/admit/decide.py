@@ -88,6 +88,13 @@ def _warnings(
     yield from job.warnings
     for fit in judged[0].chosen[:1]:
         yield from fit.footprint.warnings
+        if (
+            fit.margin is not None
+            and not fit.footprint.unmodelled
+            and 0 < -fit.margin < fit.estimate.likely_error_bytes
+        ):
+            error = format_size(fit.estimate.likely_error_bytes)
+            yield f"the shortfall is within the estimate's likely error of {error}, so the job might run all the same"
         if fit.estimate.host_bytes and judged[0].snapshot.host_memory is None:
             how = "--host-memory SIZE checks that" if origin == "what-if" else "this host does not report what it has"
             yield f"the job also needs {format_size(fit.estimate.host_bytes)} of host RAM; {how}"

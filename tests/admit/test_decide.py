@@ -228,3 +228,8 @@ def test_an_arc_card_refuses_one_large_buffer():
     assert codes(gpuprobe.preflight({"memory": "8GiB", "largest_allocation": "5GiB"}, gpu="Arc A770")) == [
         "max_allocation"
     ]
+
+
+def test_a_rejection_within_the_likely_error_says_so():
+    assert "might run all the same" in verdict_of(estimated(20), card(0, 20)).warnings[0]
+    assert verdict_of(estimated(40), card(0, 20)).warnings == ()

@@ -16,6 +16,8 @@ from gpuprobe.versions import is_at_least
 _CHECKED_RELEASE = (5, 27)
 # Allowances, from the worst comparisons with releases 4.57 to 5.20: for mixtures of experts, and for Falcon and T5.
 _EXPERTS_DRIFT, _OLD_KERNEL_DRIFT = 0.8, 0.6
+# No older release has been compared, and public reports from that time miss by more, for causes that are not known.
+_OLDEST_COMPARED, _UNCOMPARED_DRIFT = (4, 57), 2 * DRIFT
 
 
 class Profile(Struct, frozen=True, kw_only=True):
@@ -99,6 +101,7 @@ def drift(a: Architecture, profile: Profile, plan: Plan) -> float:
     if is_at_least(version, _CHECKED_RELEASE):
         return 0.0
     share = _EXPERTS_DRIFT if a.experts else _OLD_KERNEL_DRIFT if a.masks_bias or a.broadcasts_keys else DRIFT
+    share = max(share, _UNCOMPARED_DRIFT) if plan.before("transformers", _OLDEST_COMPARED) else share
     # An unnamed release is as likely as not a current one.
     return share if version or profile.early_litgpt else share / 2
 
