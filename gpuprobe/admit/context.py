@@ -31,7 +31,7 @@ _CUDA_12_SINCE = {"cuda": (12, 0), "torch": (2, 1), "tensorflow": (2, 15)}
 
 # PyTorch's workspace for each BLAS handle. A footprint already holds the one that cards before Hopper get.
 # https://github.com/pytorch/pytorch/blob/v2.9.0/aten/src/ATen/cuda/CublasHandlePool.cpp
-_TORCH_FRAMEWORKS = ("pytorch", "transformers", "litgpt", "vllm")
+_TORCH_FRAMEWORKS = ("pytorch", "transformers", "litgpt")
 _COUNTED_WORKSPACE, _HOPPER_WORKSPACE = 8320 * KIB, 32 * MIB
 _HIPBLAS_WORKSPACE, _MI300_HIPBLAS_WORKSPACE, _HIPBLASLT_WORKSPACE = 32 * MIB, 128 * MIB, 76 * MIB
 

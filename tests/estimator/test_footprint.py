@@ -101,3 +101,11 @@ def test_zero_2_holds_no_gradients_until_the_backward_pass_has_some(tmp_path):
 def test_a_job_too_large_already_is_rejected_if_the_rest_only_adds(tmp_path, fields, keys, verdict):
     job = {"model": job_for(tmp_path, LLAMA_8B | fields).model, "batch_size": 1, "seq_len": 512} | keys
     assert api.preflight(job, gpu="T4").verdict == verdict
+
+
+def test_a_release_that_was_never_compared_has_a_wider_error(tmp_path):
+    keys = STATED | {"batch_size": 8, "seq_len": 2048}
+    errors = [
+        error(size(tmp_path, LLAMA_8B, **keys | {"versions": {"transformers": each}})) for each in ("4.57", "4.56")
+    ]
+    assert errors[1] > errors[0] + 0.05
