@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 
 from msgspec.structs import replace
 
@@ -27,7 +26,7 @@ def resolved(job: Job) -> Job:
     from gpuprobe.estimator.dispatch import read_command
 
     if job.recipe:
-        from gpuprobe.estimator.trace.recipes.checkpoint import with_checkpoint_type
+        from gpuprobe.admit.training_configs import with_checkpoint_type
 
         job = with_checkpoint_type(job)
     return read_command(job)
@@ -45,48 +44,43 @@ def footprint_of(
     if job.memory is not None:
         return declared_footprint(job)
     from gpuprobe.estimator.dispatch import estimate_footprint
+    from gpuprobe.estimator.trace.recipes.claims import claims
 
-    def estimated() -> Footprint:
+    def estimated(job: Job) -> Footprint:
         found = estimate_footprint(job, card=card, layers=layers, progress=progress, need_only=need_only)
         return _with_notes_of(job, found)
 
+    if job.is_command and claims(job):
+        return _of_tool_command(job, estimated)
     if not (job.recipe and job.trains):
-        return estimated()
-    return _from_configs(job, estimated, card or (lambda: GENERIC_CARD), progress, need_only)
+        return estimated(job)
+    from gpuprobe.admit.training_configs import best_footprint
+
+    in_files = job.recipe.unmodelled
+
+    def dry_run() -> Footprint:
+        from gpuprobe.estimator.trace.recipes import configs
+
+        found = configs.footprint(job, card=card or (lambda: GENERIC_CARD), progress=progress, need_only=need_only)
+        others = tuple(setting for setting in job.unmodelled if setting not in in_files)
+        return _with_notes_of(replace(job, assumptions=(), unmodelled=others), found)
+
+    return best_footprint(job, lambda: estimated(job), dry_run)
 
 
-def _from_configs(
-    job: Job, fast: Callable[[], Footprint], card: Callable[[], Device], progress: Progress | None, need_only: bool
-) -> Footprint:
-    """The fast path where it models all of the job. Else a dry run of the tool, and failing that, why not."""
-    assert job.recipe
-    others = tuple(setting for setting in job.unmodelled if setting not in job.recipe.unmodelled)
+def _of_tool_command(job: Job, estimated: Callable[[Job], Footprint]) -> Footprint:
+    """The command of TRL, axolotl or LLaMA-Factory. Where the tool is not installed, its config is what gets sized."""
+    from gpuprobe.admit.training_configs import with_checkpoint_type, with_remark
+    from gpuprobe.estimator.trace.recipes.footprint import described, why_not_installed
 
-    @cache
-    def quick() -> Footprint | CannotTellError:
-        try:
-            return fast()
-        except CannotTellError as error:
-            return error
-
-    if not job.recipe.unmodelled and isinstance(found := quick(), Footprint) and found.unmodelled == others:
-        return found
-    from gpuprobe.estimator.trace.recipes import configs
-
-    try:
-        found = configs.footprint(job, card=card, progress=progress, need_only=need_only)
-    except CannotTellError as obstacle:
-        if isinstance(found := quick(), Footprint):
-            return _with_remark(found, str(obstacle))
-        raise CannotTellError(f"{found}; {obstacle}" if str(obstacle) not in str(found) else str(found)) from None
-    return _with_notes_of(replace(job, assumptions=(), unmodelled=others), found)
-
-
-def _with_remark(footprint: Footprint, remark: str) -> Footprint:
-    """Adds to the last unmodelled setting, which is where the verdict's reasons end."""
-    *earlier, last = footprint.unmodelled
-    only_adds = footprint.only_adds | ({f"{last}; {remark}"} if last in footprint.only_adds else set())
-    return replace(footprint, unmodelled=(*earlier, f"{last}; {remark}"), only_adds=only_adds - {last})
+    if not (missing := why_not_installed(job)):
+        return estimated(job)
+    config = described(job)
+    if config.model is None or not config.trains:
+        raise CannotTellError(missing)
+    found = estimated(with_checkpoint_type(config))
+    found = with_remark(found, missing) if found.unmodelled else found
+    return replace(found, warnings=(f"only the config was read: {missing}", *found.warnings))
 
 
 def _with_notes_of(job: Job, footprint: Footprint) -> Footprint:

@@ -13,6 +13,8 @@ from tests.foreign.conftest import MODEL
 pytestmark = [pytest.mark.stacks, pytest.mark.timeout(900)]
 
 LENGTH, BATCH = 512, 4
+# TRL's loss takes a tile of 32,768 words however few the model has.
+REAL_MODEL = {"architectures": ["LlamaForCausalLM"], "torch_dtype": "bfloat16", "vocab_size": 32768}
 TRAINER = {"model_name_or_path": "llama", "output_dir": "out", "per_device_train_batch_size": BATCH, "bf16": True}
 TRL = TRAINER | {"dataset_name": "nobody/nothing", "max_length": LENGTH}
 FACTORY = TRAINER | {"do_train": True, "finetuning_type": "full", "dataset": "nothing", "cutoff_len": LENGTH}
@@ -33,7 +35,7 @@ def sized(write, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    write("llama/config.json", MODEL | {"architectures": ["LlamaForCausalLM"], "torch_dtype": "bfloat16"})
+    write("llama/config.json", MODEL | REAL_MODEL)
 
     def sized(line, config):
         write("a.yaml", config)
@@ -76,7 +78,9 @@ def test_grpo_generates(sized):
 
 def test_a_config_beyond_the_fast_path_runs_with_the_jobs_own_keys(sized, write):
     python = os.path.join(os.path.dirname(installed("trl")), "python")
-    command = sized("trl dpo --config a.yaml --per_device_train_batch_size 2", TRL | {"beta": 0.1, "dataset_num_proc": 1})
+    command = sized(
+        "trl dpo --config a.yaml --per_device_train_batch_size 2", TRL | {"beta": 0.1, "dataset_config": "x"}
+    )
     config = estimate({"from": "a.yaml", "python": python, "batch_size": 2}, gpu="A100-80GB")
     assert (config.method, config.unmodelled) == ("command", ())
     assert config.tensor_peak_bytes == command.tensor_peak_bytes

@@ -13,7 +13,6 @@ import yaml
 from msgspec.structs import replace
 
 from gpuprobe.errors import CannotTellError, InputError
-from gpuprobe.estimator.config.source import load_config
 from gpuprobe.estimator.trace.cache import cache_folder, write_file
 from gpuprobe.estimator.trace.recipes import dry_run
 from gpuprobe.estimator.trace.recipes.launch import PACKAGES, TRL_METHODS, Launch, with_config_options
@@ -38,9 +37,7 @@ def footprint(
 ) -> Footprint:
     """Raises CannotTellError, saying what would make a dry run possible or why it failed."""
     assert job.recipe
-    assert job.model
     python = _interpreter(job, job.recipe)
-    load_config(job, os.path.join(job.folder, os.path.expanduser(job.model)), progress)  # Fails sooner than a dry run.
     launch, variables = _launch(job, job.recipe)
     outer = readable_command(job) or parse_command([python])
     outer = replace(outer, environ=outer.environ | variables)

@@ -65,8 +65,8 @@ class _Training:
 def read_command(job: Job) -> Job:
     """The job with the counts and sizes that its command and config give."""
     training = _Training(job)
-    described = training.described(job)
-    given = {key: getattr(described, key) for key in (*_SIZES, "gpus", "nodes")}
+    config = training.described(job)
+    given = {key: getattr(config, key) for key in (*_SIZES, "gpus", "nodes")}
     unused = [key for key, value in given.items() if getattr(job, key) not in (None, value)]
     warnings = [f"`{key}` has no effect here, because the command is sized as it stands" for key in unused]
     notes = []
@@ -75,7 +75,7 @@ def read_command(job: Job) -> Job:
     return replace(
         job,
         **given,
-        allocator=described.allocator,
+        allocator=config.allocator,
         assumptions=tuple(dict.fromkeys((*job.assumptions, *notes))),
         warnings=tuple(dict.fromkeys((*job.warnings, *warnings))),
     )
@@ -89,27 +89,23 @@ def footprint(
     progress: Callable[[str], None] | None = None,
     need_only: bool = False,
 ) -> Footprint:
-    """By a dry run, or from the config alone where the tool is not installed."""
     training = _Training(job)
-    if python := training.outer.python:
-        launch, outer = training.launch, training.outer
-        return dry_run.footprint(job, launch, outer, python, device=device, progress=progress, need_only=need_only)
-    from gpuprobe.estimator.dispatch import estimate_footprint
-    from gpuprobe.estimator.trace.recipes.checkpoint import with_checkpoint_type
+    if not (python := training.outer.python):
+        raise CannotTellError(why_not_installed(job))
+    launch, outer = training.launch, training.outer
+    return dry_run.footprint(job, launch, outer, python, device=device, progress=progress, need_only=need_only)
 
-    described, package = training.described(job), PACKAGES[training.launch.tool]
+
+def described(job: Job) -> Job:
+    return _Training(job).described(job)
+
+
+def why_not_installed(job: Job) -> str | None:
+    """What to tell the user when the command's tool is missing, or else None."""
+    training = _Training(job)
+    package = PACKAGES[training.launch.tool]
     missing = f"{training.outer.name} is not on PATH; for a dry run, install it (`pip install {package}`)"
-    if described.model is None or not described.trains:
-        raise CannotTellError(missing)
-    described = with_checkpoint_type(described)
-    found = estimate_footprint(described, layers=layers, progress=progress, need_only=need_only)
-    return replace(
-        found,
-        assumptions=(*described.assumptions, *found.assumptions),
-        unmodelled=(*described.unmodelled, *found.unmodelled),
-        only_adds=described.only_adds | found.only_adds,
-        warnings=(f"only the config was read: {missing}", *found.warnings),
-    )
+    return None if training.outer.python else missing
 
 
 def adjustable(job: Job, footprint: Footprint) -> frozenset[str]:

@@ -17,7 +17,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuprobe.errors import InputError
-from gpuprobe.estimator.trace.recipes.claims import PROGRAMS
+from gpuprobe.estimator.trace.recipes import PROGRAMS
 from gpuprobe.job.command import Command
 from gpuprobe.job.command.flags import Words, is_option, plain_name
 from gpuprobe.job.document import parse_document
