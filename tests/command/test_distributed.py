@@ -88,6 +88,7 @@ for make in (ddp, compressed, fsdp1, fsdp2, tensor_parallel):
     gc.collect()
     held[make.__name__] = torch.cuda.memory_allocated() - before
 print("held", json.dumps(held))
+dist.send(count, 1)
 """
 
 
@@ -103,7 +104,8 @@ def test_ddp_under_spawn_matches_a_real_gloo_run(dry_run, folder, monkeypatch):
 
 
 def test_each_kind_of_parallelism_keeps_its_share(dry_run):
-    _, output = dry_run(MODEL + SHARDED, "torchrun --nproc-per-node 4 train.py")
+    estimate, output = dry_run(MODEL + SHARDED, "torchrun --nproc-per-node 4 train.py")
+    assert estimate.unmodelled == ("the other ranks, which hold other parts of the model than rank 0",)
     held = json.loads(next(line for line in output if line.startswith("held")).removeprefix("held"))
     # Between steps there are the weights and Adam's two moments, DDP's buckets, and FSDP1's flat gradient.
     shares = {"ddp": 4, "compressed": 4, "fsdp1": 4 / 4, "fsdp2": 3 / 4, "tensor_parallel": 3 / 2}

@@ -140,6 +140,11 @@ python -c 'print("done")'
     assert (parse_command(spread).gpus, parse_command(spread).nodes) == (8, 1)
 
 
+def test_a_job_in_a_container_is_not_mistaken_for_an_earlier_command(folder):
+    (folder / "run.sh").write_text("python t.py\napptainer exec --nv a.sif python train.py\necho python train.py ended")
+    assert parse_command(["bash", "run.sh"]).name == "apptainer"
+
+
 def test_a_script_with_no_python_is_just_a_program(folder):
     (folder / "run.sh").write_text("rm -rf sub\n./simulate --fast")
     command = parse_command(["bash", "run.sh"])

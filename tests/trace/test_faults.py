@@ -96,8 +96,6 @@ def test_a_crash_an_exit_and_a_hang(tmp_path, monkeypatch):
     assert traced(f"{code}:build", **keys).parameters == 20
     with pytest.raises(CannotTellError, match="SystemExit: 4"):
         traced(f"{code}:leave", **keys)
-    with pytest.raises(CannotTellError, match="exited with status 0"):
-        traced(f"{code}:vanish", **keys)
     monkeypatch.setenv("GPUPROBE_TRACE_TIMEOUT", "3s")
     with pytest.raises(CannotTellError, match=r"more than 3 s; GPUPROBE_TRACE_TIMEOUT.*time.sleep\(600\)"):
         traced(f"{code}:hang", model_args={"file": f"{tmp_path}/pid"}, **keys)
@@ -106,6 +104,8 @@ def test_a_crash_an_exit_and_a_hang(tmp_path, monkeypatch):
     monkeypatch.delenv("GPUPROBE_TRACE_TIMEOUT")
     with pytest.raises(CannotTellError, match=r"signal 6.*last words"):
         traced(f"{code}:crash", **keys)
+    with pytest.raises(CannotTellError, match="exited with status 0"):
+        traced(f"{code}:vanish", **keys)
 
 
 def test_an_untraceable_job_is_cannot_tell(tmp_path):

@@ -17,12 +17,14 @@ from msgspec import Struct
 from gpuprobe.errors import CannotTellError
 from gpuprobe.estimator.trace.messages import Dependencies, Recipe, Trace
 from gpuprobe.job.spec import Job
-from gpuprobe.units import MIB
+from gpuprobe.units import KIB, MIB
 
 WORKER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "worker")
 VERSION = 2
 _MOST_BYTES = 256 * MIB
 _TRACES_KEPT = 8
+# Larger files, and the many files of a dataset, are known by their sizes and times.
+_LARGEST_HASHED, _MOST_HASHED = 256 * KIB, 2000
 # They decide which modules an interpreter finds.
 _STEERING = ("PYTHONPATH", "PYTHONHOME", "PYTHONNOUSERSITE", "PYTHONUSERBASE", "PYENV_VERSION", "VIRTUAL_ENV")
 WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0", "TORCHDYNAMO_DISABLE": "1"}
@@ -69,7 +71,9 @@ class Inputs(NamedTuple):
         return [os.path.join(self.folder, path) for path in self.dependencies.own]
 
     def fingerprint(self) -> str:
-        stamps = [*map(_stamp, self.own), *(_stamp(path, whole=False) for path in self.dependencies.installed)]
+        by_content = len(self.dependencies.own) <= _MOST_HASHED
+        stamps = [(by_content and _digest(path)) or _stamp(path) for path in self.own]
+        stamps += [_stamp(path, whole=False) for path in self.dependencies.installed]
         stamps += [ascii(self.environ.get(name)) for name in self.dependencies.variables]
         return hashlib.sha256("\n".join(stamps).encode()).hexdigest()
 
@@ -78,6 +82,15 @@ class Entry(Struct, Generic[T]):
     dependencies: Dependencies
     fingerprint: str
     value: T
+
+
+def _digest(path: str) -> str | None:
+    """Of a small file, so that checking it out again is no change."""
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_HASHED:
+            with open(path, "rb") as file:
+                return hashlib.sha256(file.read()).hexdigest()
+    return None
 
 
 def _stamp(path: str, *, whole: bool = True) -> str:

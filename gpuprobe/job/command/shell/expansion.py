@@ -17,6 +17,8 @@ from gpuprobe.units import MIB
 # Stands for a value that only running the script would give.
 UNKNOWN = "gpuprobe-unknown"
 LONGEST_VALUE = MIB // 8
+# Trimming tries every cut, and is meant for paths.
+_LONGEST_TRIMMED = 4096
 
 _PARAMETER = re.compile(r"(#?)(\w+|[@*#?$!])(?:\[([^]]*)\])?(:?[-=+?]|##?|%%?|//?|\^\^|,,|:)?(.*)", re.DOTALL)
 _OPERATIONS: dict[type, Callable[[Any, Any], Any]] = {
@@ -174,6 +176,8 @@ def _edited(value: str, sign: str, operand: str, scope: Scope) -> str:
         if len(new) * value.count(old) > LONGEST_VALUE or not old or {"*", "["} & set(old):
             return UNKNOWN
         return value.replace(old, new, -1 if sign == "//" else 1)
+    if len(value) > _LONGEST_TRIMMED:
+        return UNKNOWN
     pattern = expand_text(operand, scope)
     cuts = range(len(value) + 1)
     for cut in cuts if sign in ("#", "%%") else reversed(cuts):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -117,7 +118,8 @@ def _job(call: Call, arguments: Words, outer: Context, read: Reader) -> Command 
         raise InputError(problem, file=source.file, line=source.line, key=error.key) from None
     if not command or command.name in _HELPERS:
         return None
-    if command.kind == "program" and not (command.python or command.name.startswith(_KNOWN_JOBS)):
+    is_job = command.python or command.name.startswith(_KNOWN_JOBS) or _wraps_python(command)
+    if command.kind == "program" and not is_job:
         return None
     if unknown := [word for word in command.words if UNKNOWN in word]:
         note = f"the script works out part of {', '.join(unknown)} as it runs, so '{UNKNOWN}' stood in for that"
@@ -126,3 +128,11 @@ def _job(call: Call, arguments: Words, outer: Context, read: Reader) -> Command 
     handed_on = call.forwards and (command.forwarded is not None or command.source == source)
     ends_alike = count <= len(command.arguments) and command.arguments[len(command.arguments) - count :] == arguments
     return replace(command, forwarded=count if handed_on and ends_alike and source else None)
+
+
+def _wraps_python(command: Command) -> bool:
+    """Whether a program that is not known here, such as a container's, seems to run a Python job."""
+    runs_script = re.search(
+        r"\b(python[\d.]*|torchrun|deepspeed|accelerate) .*(\.py\b|-m )", " ".join(command.arguments)
+    )
+    return bool(runs_script) and command.name not in ("echo", "printf", "grep", "pgrep", "pkill", "sed")
