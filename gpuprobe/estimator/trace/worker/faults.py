@@ -63,11 +63,13 @@ def calling_line() -> tuple[str, int] | None:
     """The innermost line of the job's own code, or failing that, of the library that called the worker."""
     frame, nearest = sys._getframe().f_back, None
     while frame:
-        path = frame.f_code.co_filename
-        if is_own(path):
-            return path, frame.f_lineno
-        if not nearest and _is_library(path):
-            nearest = path, frame.f_lineno
+        # Reading a frame's code is an audited event, and so is slow while the files that are opened are noted.
+        module = frame.f_globals.get("__file__")
+        if type(module) is not str or is_own(module):
+            if is_own(path := frame.f_code.co_filename):
+                return path, frame.f_lineno
+        elif not nearest and _is_library(module):
+            nearest = module, frame.f_lineno
         frame = frame.f_back
     return nearest
 

@@ -56,7 +56,18 @@ def run(request_file: str) -> NoReturn:
 
 def _install(session: Session) -> Loops:
     from ..cuda_shim import use_cuda_kernels
-    from . import cuda_api, data_parallel, eager, exports, generation, guesses, placement, rewrite, trainers
+    from . import (
+        cuda_api,
+        data_parallel,
+        eager,
+        exports,
+        generation,
+        guesses,
+        large_datasets,
+        placement,
+        rewrite,
+        trainers,
+    )
     from .activity import Activity
     from .device import ScriptDevice
     from .loaders import Loaders
@@ -76,6 +87,7 @@ def _install(session: Session) -> Loops:
     loaders = Loaders(loops)
     loaders.install()
     trainers.install(loaders)
+    large_datasets.install(session)
     generation.install(session)
     placement.install(session.device)
     for name in (".external", "..libraries", "..recipes"):

@@ -10,8 +10,9 @@ import builtins
 import importlib.machinery
 import re
 import runpy
+import sys
 from collections.abc import Sequence
-from types import CodeType, SimpleNamespace
+from types import CodeType, ModuleType
 from typing import Any
 
 from ..faults import is_own
@@ -207,7 +208,9 @@ def compile_script(source: bytes | str, path: str) -> CodeType:
 def install(loops: Loops, main_module: str | None) -> None:
     """From here on, the job's own modules and those that hold training loops are rewritten as they are imported."""
     branches = Branches(loops)
-    hooks = SimpleNamespace(
+    # A module is pickled by its name, so a rewritten function can still be hashed or sent to a forked process.
+    hooks = sys.modules[_HOOKS] = ModuleType(_HOOKS)
+    vars(hooks).update(
         over=loops.over,
         repeat=loops.repeat,
         note_source=loops.note_source,

@@ -6,7 +6,7 @@ import copy
 import heapq
 import time
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from itertools import islice, takewhile, zip_longest
+from itertools import takewhile, zip_longest
 from math import gcd, prod
 from typing import Any
 
@@ -19,7 +19,6 @@ RAGGED_SECONDS, EVEN_SECONDS, _TRANSFORMED_SECONDS = 15.0, 2.0, 0.2
 # Allowance for a larger sample among those that were not looked at.
 UNSCANNED_ERROR = 0.10
 _FEWEST_SAMPLES = 8
-_MOST_BATCHES = 200_000
 _MOST_DEPTH = 4
 _LEAST_SHARED_BYTES = 2**20
 
@@ -51,6 +50,11 @@ def total_size(sample: Any) -> int:
     return sum(field_sizes(sample))
 
 
+def _holds_picture(sample: Any) -> bool:
+    fields = sample.values() if isinstance(sample, Mapping) else sample if type(sample) in (list, tuple) else [sample]
+    return any(len(getattr(each, "shape", ())) >= 3 for each in fields)
+
+
 def fresh(value: Any) -> Any:
     """A copy that the script may change. Large tensors are shared."""
     if isinstance(value, torch.Tensor):
@@ -74,7 +78,7 @@ class Scan:
         self._budget = EVEN_SECONDS
         self._first: list[int] | None = None
         self.largest: list[Any] | None = None
-        self.is_ragged = self.is_whole = False
+        self.is_ragged = self.is_whole = self._skipped_batches = False
         self.seen = 0
         # The first few samples, and the time that one takes.
         self.examples: list[Any] = []
@@ -89,14 +93,7 @@ class Scan:
         sizes = field_sizes(sample)
         if self._first is None:
             self._first = sizes
-            fields = (
-                sample.values()
-                if isinstance(sample, Mapping)
-                else sample
-                if type(sample) in (list, tuple)
-                else [sample]
-            )
-            if any(len(getattr(each, "shape", ())) >= 3 for each in fields):
+            if _holds_picture(sample):
                 self._budget = _TRANSFORMED_SECONDS
         self.is_ragged = self.is_ragged or sizes != self._first
         self.seen += 1
@@ -114,16 +111,16 @@ class Scan:
         # accelerate wraps the one that deals the batches of all ranks.
         batcher = getattr(batcher, "batch_sampler", batcher)
         if batcher is None:
-            self._of_batches([dataset[index]] for index in _spread(loader.sampler))
+            self._of_batches([dataset[index]] for index in self._spread(loader.sampler))
         elif type(batcher) is not BatchSampler or isinstance(batcher.sampler, SequentialSampler):
-            self._of_batches(map(dataset.__getitem__, indices) for indices in _spread(batcher))
+            self._of_batches(map(dataset.__getitem__, indices) for indices in self._spread(batcher))
         else:
             indices = getattr(batcher.sampler, "indices", None)
             self._of_samples(range(len(dataset)) if indices is None else indices, batcher.batch_size)
             if not (self.is_ragged or stacks) and sum(self._first or ()) <= _FEWEST_SAMPLES:
                 # The samples are keys, and the collate function makes the data.
                 self._start = time.process_time()
-                self._of_batches(map(dataset.__getitem__, indices) for indices in _spread(batcher))
+                self._of_batches(map(dataset.__getitem__, indices) for indices in self._spread(batcher))
         return self
 
     def of_stream(self, batches: Iterator[list[Any]], taken: list[list[Any]]) -> Scan:
@@ -180,7 +177,18 @@ class Scan:
                 best, chosen = (width * len(samples), width), samples
             if self.is_ragged:
                 self.largest = chosen
-        self.is_whole = True
+        self.is_whole = not self._skipped_batches
+
+    def _spread(self, sampler: Any) -> Iterator[Any]:
+        """What a sampler gives, in an order that covers all parts of the data early."""
+        if type(sampler) is BatchSampler and type(sampler.sampler) is SequentialSampler:
+            rows, size = range(len(sampler.sampler)), sampler.batch_size
+            return (rows[at * size : (at + 1) * size] for at in _scattered(len(sampler)))
+        deadline = time.process_time() + EVEN_SECONDS / 4
+        items = list(takewhile(lambda _: time.process_time() < deadline, sampler))
+        self._skipped_batches = time.process_time() >= deadline
+        self._start = time.process_time()
+        return (items[at] for at in _scattered(len(items)))
 
 
 def _scattered(count: int) -> Iterator[int]:
@@ -189,9 +197,3 @@ def _scattered(count: int) -> Iterator[int]:
     if count > 1:
         yield count - 1
     yield from (position for step in range(count) if (position := step * stride % count) != count - 1 or count == 1)
-
-
-def _spread(sampler: Iterable[Any]) -> Iterator[Any]:
-    deadline = time.process_time() + EVEN_SECONDS / 4
-    items = list(takewhile(lambda _: time.process_time() < deadline, islice(sampler, _MOST_BATCHES)))
-    return (items[position] for position in _scattered(len(items)))
