@@ -101,6 +101,18 @@ def test_a_triton_launch_is_tuned_once_and_changes_only_what_it_writes(measure):
     assert measured["not zero"] == [63, 64]
 
 
+def test_a_pipeline_takes_few_denoising_steps(measure):
+    measured = measure("""
+        from diffusers import DDIMPipeline, DDIMScheduler, UNet2DModel
+        blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [32]}
+        unet, calls = UNet2DModel(sample_size=16, **blocks).cuda(), []
+        unet.register_forward_hook(lambda *_: calls.append(1))
+        report("size", DDIMPipeline(unet, DDIMScheduler())(num_inference_steps=50).images[0].size)
+        report("steps", len(calls))
+    """).measured
+    assert measured == {"size": [16, 16], "steps": 2}
+
+
 _WEIGHTS, _RANKS = 32 * 4096 * 4096, 4
 
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sysconfig
+from importlib.util import find_spec
 
 import pytest
 
@@ -123,7 +124,9 @@ def test_transformers_kernels_from_the_hub(measure, tmp_path):
     assert not result.footprint.unmodelled
     assert measured["dense"]["kept"] == pytest.approx(2 * (attention + feed_forward), rel=0.02)
     assert measured["fp8"]["kept"] == pytest.approx(attention + feed_forward, rel=0.02)
-    assert measured["mxfp4"]["kept"] == pytest.approx(2 * attention + 8 * feed_forward * 17 / 32, rel=0.02)
+    # Without Triton, transformers unpacks the experts.
+    expert = feed_forward * (17 / 32 if find_spec("triton") else 2)
+    assert measured["mxfp4"]["kept"] == pytest.approx(2 * attention + 8 * expert, rel=0.02)
     assert measured["fp8 logits"] == measured["mxfp4 logits"] == [1, 256, 64]
     # The fused norm makes no float32 copies, and flash attention no scores.
     assert measured["norm"]["peak"] == pytest.approx(16 * MIB, rel=0.01)

@@ -11,6 +11,7 @@ from . import (
     bitsandbytes,
     custom_ops,
     deepspeed,
+    diffusers,
     extensions,
     flash_attn,
     gptq,
@@ -22,7 +23,8 @@ from . import (
 )
 
 _RULES = (
-    custom_ops, extensions, triton, bitsandbytes, deepspeed, flash_attn, gptq, hub_kernels, hub_layers, liger, xformers,
+    custom_ops, extensions, triton, bitsandbytes, deepspeed, diffusers, flash_attn, gptq, hub_kernels, hub_layers,
+    liger, xformers,
 )  # fmt: skip
 
 

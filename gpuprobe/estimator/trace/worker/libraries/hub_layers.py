@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..script.external.patching import replaces
 from ..script.imports import after_import
 from ..script.session import Session
 
@@ -21,33 +22,26 @@ _PACKAGES = {"fla": "fla", "mamba-ssm": "mamba_ssm"}
 
 
 def install(session: Session) -> None:
-    after_import("kernels", partial(_replace_loader, session))
+    # The module has moved between releases.
+    for name in ("kernels._internals.layer.layer", "kernels.layer.layer", "kernels.layer"):
+        after_import(name, lambda module: replaces(module, "_get_layer_memoize")(partial(_find_layer, session)))
 
 
-def _replace_loader(session: Session, kernels: Any) -> None:
-    load = kernels.LayerRepository.load
-
-    @cache
-    def find(repository: Any) -> Any:
-        name = f"{repository._repo_id}:{repository.layer_name}"
-        if repository.layer_name in _LAYERS:
-            return _LAYERS[repository.layer_name]
-        package = _PACKAGES.get(repository._repo_id.rpartition("/")[2])
-        if any(part in name for part in _LIKE_THEIR_OWN) or (package and importlib.util.find_spec(package)):
-            return None
-        try:
-            return load(repository)
-        except Exception:
-            session.leave_out(f"the Hub's kernel {name}, which is not downloaded and has no memory rule")
-            return None
-
-    def load_or_fall_back(repository: Any) -> Any:
-        if layer := find(repository):
-            return layer
-        # At this error the model keeps its own code.
-        raise FileNotFoundError(f"a dry run does not download {repository._repo_id}")
-
-    kernels.LayerRepository.load = load_or_fall_back
+@cache
+def _find_layer(session: Session, load: Any, repository: Any, own_class: Any) -> Any:
+    """The class whose `forward` a module of `own_class` is given."""
+    source = getattr(repository, "_repo_id", "")
+    layer = getattr(repository, "layer_name", None) or repository.func_name
+    if layer in _LAYERS:
+        return _LAYERS[layer]
+    name, package = f"{source}:{layer}", _PACKAGES.get(source.rpartition("/")[2])
+    if any(part in name for part in _LIKE_THEIR_OWN) or (package and importlib.util.find_spec(package)):
+        return own_class
+    try:
+        return load(repository, own_class)
+    except Exception:
+        session.leave_out(f"the Hub's kernel {name}, which is not downloaded and has no memory rule")
+        return own_class
 
 
 class _RmsNorm(torch.autograd.Function):  # type: ignore[misc]
@@ -101,7 +95,6 @@ def _chunk_scratch(key: Any, value: Any, chunk: int) -> list[Any]:
 class _GatedDeltaRuleLayer(torch.nn.Module):  # type: ignore[misc]
     can_torch_compile = True
 
-    # `kernels` checks these parameters against those of the model's own function.
     def forward(
         self,
         query: Any,
@@ -112,8 +105,7 @@ class _GatedDeltaRuleLayer(torch.nn.Module):  # type: ignore[misc]
         chunk_size: int = 64,
         initial_state: Any = None,
         output_final_state: bool = False,
-        use_qk_l2norm_in_kernel: bool = False,
-        **kwargs: Any,
+        **_: Any,
     ) -> Any:
         shape = len(value), value.shape[2], key.shape[3], value.shape[3]
         state = value.new_empty(shape, dtype=torch.float32) if output_final_state else None
