@@ -16,7 +16,7 @@ from ..faults import calling_frame, is_own
 from ..values import refuse
 from . import bounds, guesses
 from .device import UNNAMED, ScriptDevice
-from .ledger import HOST
+from .ledger import HOST, is_wrapper
 
 _Tensor = torch.Tensor
 _CPU = torch.device("cpu")
@@ -29,6 +29,7 @@ _DESCRIPTIONS = {
     *(getattr(_Tensor, name) for name in ("size", "dim", "numel", "stride", "is_floating_point", "is_contiguous")),
     torch._C._set_grad_enabled,
 }
+_MOVES = (_Tensor.to, _Tensor.cuda, _Tensor.cpu)
 _GUESSED = "numbers that the script reads from unknown tensors, such as its loss, were given plausible values"
 
 
@@ -77,6 +78,9 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if func in _DESCRIPTIONS:
             return func(*args, **kwargs)
+        if types and func in _MOVES and is_wrapper(args[0]) and type(args[0]) in types:
+            # Such a class moves or unpacks its own parts, and takes the arguments as the script gave them.
+            return NotImplemented
         if handler := self._handlers.get(func):
             return handler(*args, **kwargs)
         if kwargs.get("pin_memory"):

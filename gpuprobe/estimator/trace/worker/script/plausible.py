@@ -11,13 +11,15 @@ from typing import Any
 import torch
 
 from ..device import Kind
-from ..hollow import Layout, leaves
-from ..values import NOISE, worth_computing
+from ..hollow import leaves
+from ..values import NOISE
 from .ledger import HOST, ScriptLedger
 
 # It passes for a loss, an accuracy, a probability or a norm, and has a logarithm and an inverse.
 _FLOAT = 0.5
 _MOST_FLOATS = 64
+# Enough for predictions and token ids. Larger ones are packed weights.
+_MOST_INTEGERS = 2**19
 _MOST_PROBABILITIES = 2**17
 # Counted from made-up predictions these could be 0, and a script saves no model whose accuracy is 0.
 _TOTALS = {"sum", "mean"}
@@ -28,7 +30,7 @@ _TRUE = {"all", "_is_all_true"}
 def _is_small(tensor: Any) -> bool:
     if tensor.numel() <= _MOST_FLOATS:
         return True
-    return not (tensor.is_floating_point() or tensor.is_complex()) and worth_computing(Layout.of(tensor))
+    return not (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() <= _MOST_INTEGERS
 
 
 def fill(
