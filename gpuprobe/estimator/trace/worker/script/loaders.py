@@ -189,6 +189,8 @@ class _Batches:
             return self._loaders.repeated(loader, scan, size), size
         elif not self._is_batched:
             samples = [loader.dataset[item]]
+        elif size and isinstance(item[0], list):  # Packed rows.
+            samples = [[loader.dataset[index] for index in row] for row in item]
         elif getattr(loader.dataset, "__getitems__", None):
             samples = loader.dataset.__getitems__(item)
         else:

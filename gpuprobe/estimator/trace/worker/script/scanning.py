@@ -113,15 +113,20 @@ class Scan:
         if batcher is None:
             self._of_batches([dataset[index]] for index in self._spread(loader.sampler))
         elif type(batcher) is not BatchSampler or isinstance(batcher.sampler, SequentialSampler):
-            self._of_batches(map(dataset.__getitem__, indices) for indices in self._spread(batcher))
+            self._of_batches(map(self._sample, indices) for indices in self._spread(batcher))
         else:
             indices = getattr(batcher.sampler, "indices", None)
             self._of_samples(range(len(dataset)) if indices is None else indices, batcher.batch_size)
             if not (self.is_ragged or stacks) and sum(self._first or ()) <= _FEWEST_SAMPLES:
                 # The samples are keys, and the collate function makes the data.
                 self._start = time.process_time()
-                self._of_batches(map(dataset.__getitem__, indices) for indices in self._spread(batcher))
+                self._of_batches(map(self._sample, indices) for indices in self._spread(batcher))
         return self
+
+    def _sample(self, index: Any) -> Any:
+        """A sampler that packs, as axolotl's does, gives a list of indices for each row."""
+        dataset = self._loader.dataset
+        return [dataset[each] for each in index] if isinstance(index, list) else dataset[index]
 
     def of_stream(self, batches: Iterator[list[Any]], taken: list[list[Any]]) -> Scan:
         """A stream cannot be read twice, so the batches that are looked at go into `taken`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -138,6 +139,11 @@ def _capturing(graph: Graph, *_: Any, **__: Any) -> Iterator[None]:
 def functions(device: ScriptDevice) -> dict[str, Any]:
     """The names in `torch.cuda` that this module stands in for."""
     Stream.ledger = device.ledger
+    # Before torch 2.6, the compiler checks these classes' bases when it is imported, as every optimizer makes it be.
+    for name, own in (("_StreamBase", Stream), ("_EventBase", Event)):
+        base: Any = getattr(sys.modules.get("torch._streambase"), name, None)
+        if hasattr(base, "register"):
+            base.register(own)
     return {
         "Stream": Stream,
         "Event": Event,
