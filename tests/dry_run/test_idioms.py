@@ -66,3 +66,36 @@ def test_a_pool_that_fills_up_is_counted_full_and_is_no_growth(dry):
     """)
     assert result.footprint.growth is None
     assert 500 <= result.footprint.tensor_peak_bytes / 2**20 < 580
+
+
+def test_an_error_that_is_printed_before_an_exit_is_the_one_shown(dry):
+    result = dry(
+        """
+        try:
+            torch.ones(2, device="cuda").view(3)
+        except Exception:
+            raise SystemExit(1)
+        """,
+        fails=True,
+    )
+    assert "invalid for input of size 2" in result.failure.problem
+
+
+def test_an_installed_sampler_is_shortened(dry, tmp_path):
+    (library := tmp_path / "site-packages/diffusers/pipelines").mkdir(parents=True)
+    (library / "sampler.py").write_text(
+        "def sample(model, image, timesteps, seen):\n"
+        "    for time in timesteps:\n"
+        "        image = model(image)\n"
+        "        seen.append(time)\n"
+    )
+    result = dry(f"""
+        import sys
+        sys.path.append({str(library)!r})
+        from sampler import sample
+        with torch.no_grad():
+            sample(nn.Linear(8, 8).cuda(), torch.randn(2, 8, device="cuda"), range(1000), seen := [])
+        print(len(seen) < 100)
+    """)
+    assert result.printed == ["True"]
+    assert "generation" in result.footprint.phases

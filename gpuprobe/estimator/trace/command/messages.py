@@ -83,6 +83,8 @@ class DryRun(Struct, frozen=True, kw_only=True):
     doubts: dict[str, float]
     # Set when the script failed after it had used the GPU. The rest is then what it had done so far.
     failure: Failure | None = None
+    # The place of the evaluation loop that was shortened last, unless it is too long to run whole.
+    last_evaluation: str | None = None
 
 
 class Finished(Struct, tag=True):

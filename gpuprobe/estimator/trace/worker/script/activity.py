@@ -199,6 +199,8 @@ class Activity:
 def _is_generating() -> bool:
     frame: Any = sys._getframe()
     while frame and not frame.f_code.co_name.lstrip("_").startswith("generate"):
+        if "/diffusers/pipelines/" in frame.f_code.co_filename:
+            break
         frame = frame.f_back
     return bool(frame)
 

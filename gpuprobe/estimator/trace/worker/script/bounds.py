@@ -20,16 +20,18 @@ SIZED_BY_NUMBERS = {
 }  # fmt: skip
 # Their size follows from their arguments in any run whose values are in range.
 EXACT = {"bincount"}
+# What a metric selects is counted and never given to a model, and a detector's settings limit what it selects.
+METRICS, DETECTORS = "/torchmetrics/", "/torchvision/models/detection/"
 
 
 def contiguous(shape: Sequence[int], dtype: Any) -> Layout:
     return Layout.of(torch.empty(tuple(shape), dtype=dtype, device="meta"))
 
 
-def is_in_metric() -> bool:
-    """Whether torchmetrics is running. What it selects is counted, and never given to a model."""
+def is_called_from(*folders: str) -> bool:
+    """Whether code in one of these folders is running."""
     frame: Any = sys._getframe()
-    while frame and "/torchmetrics/" not in frame.f_code.co_filename:
+    while frame and not any(folder in frame.f_code.co_filename for folder in folders):
         frame = frame.f_back
     return bool(frame)
 

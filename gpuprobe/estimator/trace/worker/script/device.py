@@ -138,7 +138,7 @@ class ScriptDevice(HollowDevice):
     def may_bound(self) -> bool:
         """Whether an unknown size may be taken at its largest. In a training pass, that would size another job."""
         trains = self.in_backward or (self.ledger.phase == "forward" and torch.is_grad_enabled())
-        return not trains or bounds.is_in_metric()
+        return not trains or bounds.is_called_from(bounds.METRICS, bounds.DETECTORS)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch._C._get_dispatch_mode(_FAKE_MODE) is not None:
@@ -279,7 +279,8 @@ class ScriptDevice(HollowDevice):
 
     def _measure(self, op: Any, kind: Kind, args: Any, kwargs: Any, known: bool) -> Any:
         has_known_size = kwargs.get("output_size") is not None or (kind.name == "masked_select" and self.known(args[1]))
-        if not known and "unique" in kind.name and not args[0].is_floating_point() and bounds.is_in_metric():
+        lists_classes = "unique" in kind.name and not args[0].is_floating_point()
+        if not known and lists_classes and bounds.is_called_from(bounds.METRICS):
             # It is checking that there are no more classes than it was told of.
             known = True
         if not (known or has_known_size):

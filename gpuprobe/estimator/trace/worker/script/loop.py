@@ -20,6 +20,8 @@ _MOST_ITERATIONS_FOR_BRANCHES = 24
 _FEW_OPERATIONS = 2_000
 _MANY_OPERATIONS = 50_000
 _SOME_OPERATIONS = 10_000
+# The longest evaluation that is run whole, for a script that fails without all of its predictions.
+_MOST_OPERATIONS_WHOLE = 400_000
 # The longest gradient accumulation that is recognised, in a loop of its own and otherwise.
 _LONGEST_MICRO_LOOP = 256
 _MOST_MICRO_STEPS = 1024
@@ -100,10 +102,13 @@ class Loop:
             return True
         if self.length is not None and self.iterations > self.length:
             self.length = None
-        if self.iterations == self.length or not self._has_shown_all():
+        if self.iterations == self.length or self.place in self._loops.kept_whole or not self._has_shown_all():
             return True
         self.is_cut = True
         self.look_ahead()
+        if self.only_infers and self.length:
+            each = (self._marks[-1].operations - self._marks[0].operations) / self.iterations
+            self._loops.last_evaluation = self.place if each * self.length < _MOST_OPERATIONS_WHOLE else None
         self._loops.shortened[self.place] = None
         # With what the skipped iterations would have kept in place, one more iteration shows the peak.
         return self._account_for_growth() or self._lets_script_end_it()

@@ -27,6 +27,9 @@ class Loops:
         self.active: list[Loop] = []
         self.growths: list[Growth] = []
         self.shortened: dict[str, None] = {}
+        # The place of the evaluation that was shortened last, and of those that this run may not shorten.
+        self.last_evaluation: str | None = None
+        self.kept_whole: list[str] = session.request["options"].get("whole_loops", [])
         # The place of a call to evaluate or generate -> whether its branch was taken.
         self.evaluations: dict[str, bool] = {}
         # Steps in a row that no loop here has been around.

@@ -59,6 +59,7 @@ def _install(session: Session) -> Loops:
     from . import (
         cuda_api,
         data_parallel,
+        detection,
         eager,
         exports,
         generation,
@@ -79,6 +80,7 @@ def _install(session: Session) -> Loops:
     data_parallel.install()
     eager.install(session)
     exports.install()
+    detection.install(session)
     guesses.install()
     activity = Activity(session)
     activity.install()
@@ -117,6 +119,9 @@ def _run_script(session: Session) -> dict[str, Any] | None:
     except _Stopped:
         pass
     except SystemExit as ending:
+        if ending.code == 1 and ending.__context__:
+            # Hydra, among others, prints the script's error and then exits.
+            return describe(ending.__context__, session.stage)
         if ending.code not in (None, 0):
             said = f"status {ending.code}" if isinstance(ending.code, int) else repr(str(ending.code)[:300])
             problem = Untraceable(None, f"the script exited with {said}").with_traceback(ending.__traceback__)

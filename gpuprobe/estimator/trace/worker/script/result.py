@@ -98,4 +98,5 @@ def dry_run(session: Session, loops: Loops, build: dict[str, Any], failure: dict
         "unmodelled": session.unmodelled,
         "doubts": session.doubts,
         "failure": failure,
+        "last_evaluation": loops.last_evaluation,
     }

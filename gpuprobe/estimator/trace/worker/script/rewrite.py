@@ -34,8 +34,8 @@ _TRIMS = {"pop", "popleft", "clear"}
 _COUNTER = re.compile(r"step|iter|epoch|idx")
 # A decorator of these names compiles the function's bytecode, and would not know the hooks.
 _COMPILES = re.compile(r"jit|vectorize")
-# An installed module is rewritten if it loops over epochs or a loader.
-_TRAINING_LOOP = re.compile(rb"\n +(?:for [\w, ()]+ in|while) [^\n]*(?:epoch|loader)")
+# An installed module is rewritten if it loops over epochs, a loader or a diffusion model's time steps.
+_TRAINING_LOOP = re.compile(rb"\n +(?:for [\w, ()]+ in|while) [^\n]*(?:epoch|loader|timesteps)")
 # These have no such loop, or have theirs shortened through their own callbacks.
 _LEFT_ALONE = re.compile(
     r"(torch|torchvision|transformers|accelerate|datasets|deepspeed|lightning|pytorch_lightning|lightning_fabric"
