@@ -31,6 +31,9 @@ FLAGS = "--max-model-len 8192 -tp 2 --gpu-memory-utilization 0.8"
         f"docker run --rm -itp 80:80 --gpus all --ipc=host -v MODEL:/m:ro vllm/vllm-openai:latest /m {FLAGS}",
         f"podman run --mount type=bind,src=MODEL,dst=/w/m -w /w docker.io/vllm/vllm-openai --model m {FLAGS}",
         f"docker run -v MODEL:/m --entrypoint vllm vllm/vllm-openai:v0.35.0 serve /m {FLAGS}",
+        f"sudo -E docker --context a container run -v MODEL:/m mirror.example/vllm/vllm-openai /m {FLAGS}",
+        f"docker run -v MODEL:/m nvcr.io/nvidia/vllm:25.09-py3 vllm serve /m {FLAGS}",
+        f"docker run -v MODEL:/m -e M=/m --entrypoint bash vllm/vllm-openai -c 'pip list && vllm serve $M {FLAGS}'",
     ],
 )
 def test_every_spelling_gives_the_same_answer(ask, line):
@@ -92,7 +95,7 @@ def test_a_command_that_hides_the_gpus_it_needs(ask, start):
     assert "gpu_count" in codes(ask(f"{start} MODEL -tp 2"))
 
 
-@pytest.mark.parametrize("line", ["vllm bench serve", "python serve.py vllm serve", "docker run ubuntu vllm serve x"])
+@pytest.mark.parametrize("line", ["vllm bench serve", "python serve.py vllm serve", "docker run ubuntu bash run.sh"])
 def test_other_commands_are_not_claimed(line):
     assert not claims(Job(command=tuple(line.split())))
 

@@ -16,8 +16,8 @@ WEIGHT_SUFFIXES = (
     ".safetensors", ".bin", ".gguf", ".pt", ".pth", ".ckpt", ".h5", ".caffemodel", ".weights", ".params"
 )  # fmt: skip
 _FILE_SUFFIXES = (".json", ".yaml", ".yml", ".py", ".txt", *WEIGHT_SUFFIXES)
-_HUB_ID = re.compile(r"((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?:@(\w[\w./-]{0,95}))?", re.ASCII)
-_HUB_PAGE = re.compile(r"^(?:https://)?(?:huggingface\.co|hf\.co)/|/$")
+_HUB_ID = r"(?a)((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?:@(\w[\w./-]{0,95}))?"
+_HUB_PAGE = r"^(?:https://)?(?:huggingface\.co|hf\.co)/|/$"
 
 
 class Repository(Struct, frozen=True):
@@ -27,7 +27,7 @@ class Repository(Struct, frozen=True):
 
 def parse_repository(text: str, revision: str | None = None) -> Repository | None:
     """The repository in `owner/name`, `owner/name@revision` or a model's page address. None for anything else."""
-    match = _HUB_ID.fullmatch(_HUB_PAGE.sub("", text) + (f"@{revision}" if revision else ""))
+    match = re.fullmatch(_HUB_ID, re.sub(_HUB_PAGE, "", text) + (f"@{revision}" if revision else ""))
     if not match or ".." in match[0] or "--" in match[0]:
         return None
     if match[1].lower().endswith(_FILE_SUFFIXES):

@@ -13,8 +13,9 @@ def claims(job: Job) -> bool:
         if any(engine.program_in(job.command or ()) for engine in ENGINES):
             return True
         from gpuprobe.estimator.serving.invocation import find_invocation
+        from gpuprobe.job.command import command_of
 
-        return find_invocation(job) is not None
+        return find_invocation(command_of(job)) is not None
     return engine_for_model(job) is not None
 
 

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 
 from msgspec import Struct
 
 from gpuprobe.job.command import Command
+from gpuprobe.job.command.spec import VISIBLE_DEVICES
+from gpuprobe.job.command.wrappers import resized_list
 from gpuprobe.text import read_text
 from gpuprobe.units import MIB
 
 _PROGRAMS = ("docker", "podman", "nerdctl")
+# NVIDIA's runtime hands in the GPUs that this names, and so does a device with this prefix.
+_HANDED_IN, _DEVICE_PREFIX = "NVIDIA_VISIBLE_DEVICES", "nvidia.com/gpu="
 # Every other option takes a value.
 _SHORT_SWITCHES = "ditPq"
 _LONG_SWITCHES = (
@@ -33,8 +39,12 @@ class Container(Struct, frozen=True, kw_only=True):
     # Path inside -> path on the host.
     mounts: dict[str, str]
     working_folder: str | None
-    # How many GPUs `--gpus` hands in. None for all of them, or when they come by other means.
-    gpus: int | None
+    # The host's GPUs that are handed in, by index or UUID. None for all of them.
+    gpus: tuple[str, ...] | None
+    # Whether any option hands GPUs in. Without one, only the daemon's own settings can.
+    asks_for_gpus: bool
+    # The variables that it takes over from the host, as with `-e NAME`.
+    inherits: frozenset[str]
     # Where the image stands among the runtime's arguments.
     image_at: int
 
@@ -47,16 +57,29 @@ class Container(Struct, frozen=True, kw_only=True):
         return None
 
 
+def with_gpu_count(options: Sequence[str], count: int) -> list[str]:
+    """The runtime's options, with each list or count of GPUs in them changed to `count`."""
+    changed = []
+    for before, word in zip(("", *options), options, strict=False):
+        name, equals, value = ("--gpus", "", word) if before == "--gpus" else word.partition("=")
+        if name == "--gpus" and (listed := _requested(value)):
+            request = f'"device={resized_list(",".join(listed), count)}"' if "device=" in value else str(count)
+            word = f"--gpus={request}" if equals else request
+        elif name in (*VISIBLE_DEVICES, _HANDED_IN) and value not in ("", "all"):
+            word = f"{name}={resized_list(value, count)}"
+        changed.append(word)
+    return changed
+
+
 def parse_container(command: Command) -> Container | None:
     """The container that the command runs, or None for any other command."""
     program, arguments, folder = command.name, command.arguments, command.folder
-    lead = [*arguments[:3]]
-    if program == "sudo" and lead:
-        program = os.path.basename(lead[0])
-    if program not in _PROGRAMS or "run" not in lead or "compose" in lead:
+    lead = arguments[: arguments.index("run") + 1] if "run" in arguments else ()
+    programs = map(os.path.basename, lead) if program == "sudo" else [program]
+    if not lead or not any(each in _PROGRAMS for each in programs) or {"compose", "exec"} & {*lead}:
         return None
     options: list[tuple[str, str]] = []
-    at = lead.index("run") + 1
+    at = len(lead)
     while at < len(arguments) and arguments[at].startswith("-"):
         name, value = _option(arguments[at])
         if value is None:
@@ -68,16 +91,18 @@ def parse_container(command: Command) -> Container | None:
         return None
     path, slash, last = arguments[at].partition("@")[0].rpartition("/")
     name, _, tag = last.partition(":")
-    last_of = dict(options)
+    last_of, environ = dict(options), _variables(options, folder, command.environment())
     return Container(
         image=(path + slash + name).removeprefix("docker.io/"),
         tag=tag or None,
         entry_point=last_of.get("entrypoint"),
         words=tuple(arguments[at + 1 :]),
-        environ=_variables(options, folder, command.environment()),
+        environ=environ,
         mounts=dict(_mounts(options, folder)),
         working_folder=last_of.get("w") or last_of.get("workdir"),
-        gpus=_gpu_count(last_of.get("gpus", "")),
+        gpus=_gpus(options, environ),
+        asks_for_gpus=bool(last_of.keys() & {"gpus", "device", "runtime", "privileged"}),
+        inherits=frozenset(value for name, value in options if name in ("e", "env") and "=" not in value),
         image_at=at,
     )
 
@@ -91,11 +116,22 @@ def _option(word: str) -> tuple[str, str | None]:
     return (rest[0], rest[1:].removeprefix("=") or None) if rest else ("", "")
 
 
-def _gpu_count(request: str) -> int | None:
-    request = request.strip("'\"").removeprefix("count=")
-    if request.startswith("device=") and "all" not in request:
-        return request.count(",") + 1
-    return int(request) if request.isdecimal() and len(request) < 6 else None
+def _gpus(options: list[tuple[str, str]], environ: Mapping[str, str]) -> tuple[str, ...] | None:
+    if request := dict(options).get("gpus"):
+        return _requested(request)
+    devices = [value for name, value in options if name == "device" and value.startswith(_DEVICE_PREFIX)]
+    listed = [device.removeprefix(_DEVICE_PREFIX) for device in devices] or environ.get(_HANDED_IN, "all").split(",")
+    return None if "all" in listed else tuple(listed)
+
+
+def _requested(request: str) -> tuple[str, ...] | None:
+    """The GPUs in a value of `--gpus`. A count takes the first ones."""
+    fields = re.sub("['\"]", "", request).split(",")
+    if start := next((at + 1 for at, field in enumerate(fields) if field.startswith("device=")), 0):
+        listed = (fields[start - 1].removeprefix("device="), *takewhile(lambda field: "=" not in field, fields[start:]))
+        return None if "all" in listed else listed
+    counts = [count for field in fields if (count := field.removeprefix("count=")).isdecimal() and len(count) < 5]
+    return tuple(map(str, range(int(counts[0])))) if counts else None
 
 
 def _variables(options: list[tuple[str, str]], folder: str, environ: Mapping[str, str]) -> dict[str, str]:

@@ -25,6 +25,9 @@ class Engine(Protocol):
     def read_command(self, job: Job, invocation: Invocation | None) -> Job:
         """The job with `gpus`, `nodes`, `batch_size` and `seq_len` as the command gives them. Reads no model."""
 
+    def gpus_named(self, invocation: Invocation) -> tuple[str, ...] | None:
+        """The GPUs that the engine's own flags pick, by UUID or by place among the visible ones."""
+
     def footprint(
         self,
         job: Job,
@@ -57,12 +60,21 @@ class Registration(Struct, frozen=True, kw_only=True):
     programs: tuple[tuple[str, ...], ...]
     # Its official container images, without a tag -> the words that the image's entry point puts first.
     images: dict[str, tuple[str, ...]] = {}
+    # A first argument by which an entry point chooses the program -> that program.
+    entry_switches: dict[str, str] = {}
     # Endings of the model files that only this engine reads.
     model_suffixes: tuple[str, ...] = ()
 
     def load(self) -> Engine:
         module = importlib.import_module(f"{__package__}.{self.module}")
         return cast(Engine, getattr(module, "ENGINE", module))
+
+    def official_image(self, image: str) -> str | None:
+        """Which of `images` this is, on its own registry or a mirror."""
+        return next((name for name in self.images if f"/{image}".endswith(f"/{name}")), None)
+
+    def entry_point(self, image: str) -> tuple[str, ...]:
+        return self.images.get(self.official_image(image) or "", ())
 
     def program_in(self, words: Sequence[str]) -> tuple[str, ...] | None:
         """Which of `programs` the words start with."""
@@ -90,8 +102,15 @@ ENGINES = (
     Registration(
         framework="llama.cpp",
         module="llama_cpp.engine",
-        programs=(("llama-server",), ("llama-cli",), ("llama-completion",), ("ollama", "run")),
-        images={"ghcr.io/ggml-org/llama.cpp": ("llama-server",), "ghcr.io/ggerganov/llama.cpp": ("llama-server",)},
+        programs=(
+            ("llama-server",),
+            ("llama-cli",),
+            ("llama-completion",),
+            *(("llama", tool) for tool in ("serve", "server", "cli", "completion")),
+            ("ollama", "run"),
+        ),
+        images={"ggml-org/llama.cpp": ("llama-server",), "ggerganov/llama.cpp": ("llama-server",)},
+        entry_switches={"--server": "llama-server", "--run": "llama-cli"},
         model_suffixes=(".gguf",),
     ),
 )

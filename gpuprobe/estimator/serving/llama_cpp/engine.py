@@ -16,7 +16,7 @@ from gpuprobe.estimator.serving.llama_cpp.files import is_repository
 from gpuprobe.estimator.serving.llama_cpp.footprint import footprint_on
 from gpuprobe.estimator.serving.llama_cpp.options import Options
 from gpuprobe.estimator.serving.llama_cpp.server import Server, load_server
-from gpuprobe.estimator.serving.llama_cpp.settings import ALL_LAYERS, Settings, read_settings
+from gpuprobe.estimator.serving.llama_cpp.settings import ALL_LAYERS, Settings, gpus_in_use, read_settings
 from gpuprobe.estimator.serving.llama_cpp.tensor_types import CACHE_TYPES
 from gpuprobe.footprint import Footprint
 from gpuprobe.job.spec import Job
@@ -47,6 +47,12 @@ def read_command(job: Job, invocation: Invocation | None) -> Job:
         batch_size=None if settings.unified else settings.slots,
         seq_len=max(1, settings.context // settings.streams) if settings.context else None,
     )
+
+
+def gpus_named(invocation: Invocation) -> tuple[str, ...] | None:
+    options = Options(() if _is_ollama(invocation) else invocation.arguments, invocation.environ)
+    numbers = gpus_in_use(options, None)[0]
+    return None if None in numbers or numbers == [*range(len(numbers))] else tuple(map(str, numbers))
 
 
 def footprint(
@@ -157,9 +163,10 @@ def _settings(job: Job, invocation: Invocation | None, options: Options) -> Sett
     if invocation and gpus is None:
         lists = (invocation.command.environ.get(name) for name in _VISIBLE_DEVICES)
         gpus = next((len(listed.split(",")) for listed in lists if listed), invocation.command.gpus)
-    server = invocation is None or invocation.program[0] == "llama-server"
+        gpus = invocation.visible_gpus if invocation.container else gpus
+    server = invocation is None or "serve" in invocation.program[-1]
     if invocation and invocation.container and invocation.container.entry_point is None:
-        server = not (invocation.container.tag or "").startswith("light")  # That image starts llama-cli.
+        server = server and not (invocation.container.tag or "").startswith("light")  # That image starts llama-cli.
     return read_settings(options, _build(job, invocation) or Build(), server=server, gpus=gpus)
 
 
@@ -204,4 +211,5 @@ def _spread_over(gpus: int, options: Options) -> dict[str, object]:
 
 def _with_flags(job: Job, invocation: Invocation, flags: Mapping[str, object]) -> Job:
     arguments = _options(job, invocation).changed(flags)
-    return read_command(replace(job, command=invocation.rebuild(arguments)), replace(invocation, arguments=arguments))
+    command = invocation.rebuild(arguments, gpus=job.gpus if "-ts" in flags else None)
+    return read_command(replace(job, command=command), replace(invocation, arguments=arguments))

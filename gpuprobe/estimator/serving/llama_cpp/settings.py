@@ -82,7 +82,7 @@ def read_settings(options: Options, build: Build, *, server: bool, gpus: int | N
         raise option.error(f"is not a number of slots from 1 to {MOST_SLOTS}")
     automatic = server and build.chooses_slots and slots in (None, -1)
     context = options.number("-c")
-    devices, split = _devices(options, gpus)
+    devices, split = gpus_in_use(options, gpus)
     settings = Settings(
         build=build,
         context=_OLD_CONTEXT if context is None and not build.fits_itself else context,
@@ -116,7 +116,7 @@ def draft_settings(options: Options, main: Settings) -> Settings:
         value_type=_cache_type(options.last("-ctvd")),
         copies_weights=main.copies_weights and on_gpu,
         gpu_layers=_gpu_layers(options.last("-ngld"), main.build) if on_gpu and options.text("-dev") != "none" else 0,
-        overrides=tuple(_overrides(options.every("-otd", "-cmoed", "-ncmoed"), _devices(options, main.gpus)[0])),
+        overrides=tuple(_overrides(options.every("-otd", "-cmoed", "-ncmoed"), gpus_in_use(options, main.gpus)[0])),
     )
 
 
@@ -135,7 +135,7 @@ def _gpu_layers(option: Option | None, build: Build) -> int | None:
     return None if build.offloads_by_default else 0
 
 
-def _devices(options: Options, in_view: int | None) -> tuple[list[int | None], tuple[float, ...]]:
+def gpus_in_use(options: Options, in_view: int | None) -> tuple[list[int | None], tuple[float, ...]]:
     """The numbers in the names of the GPUs that get layers (None for a name with none), and their shares."""
     shares = _numbers(option) if (option := options.last("-ts")) else []
     shares = shares if any(shares) else []

@@ -73,21 +73,3 @@ def _is_linear(name: str, part: Part, tensor: Tensor) -> bool:
     if part in ("tower", "embedding") or name.endswith("bias"):
         return False
     return len(tensor.shape) >= 2 if part == "experts" else len(tensor.shape) == 2 and "gate." not in name
-
-
-def has_plain_attention(weights: tuple[Weight, ...], decoder: Decoder) -> bool:
-    """Whether the checkpoint bears out the caches that were read from the config of a family that is not listed."""
-    if any(weight.part == "recurrent" for weight in weights):
-        return False
-    for cache in decoder.caches:
-        own = [weight for weight in weights if weight.layer == cache.layer]
-        if cache.kind == "latent":
-            found = any("kv_a_proj" in weight.name for weight in own)
-        else:
-            keys = [weight.matrix[0] for weight in own if weight.part == "key_value" and weight.matrix]
-            fused = any(re.search(r"qkv|query_key_value|k_proj", weight.name) for weight in own)
-            indexed = any("index" in weight.name for weight in own)
-            found = not indexed and (cache.heads * cache.key_size in keys if keys else fused)
-        if not found:
-            return False
-    return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,10 +14,8 @@ from gpuprobe.errors import CannotTellError, InputError
 from gpuprobe.estimator.core.config_fields import Config, read_config
 from gpuprobe.estimator.hub.cache import WEIGHT_SUFFIXES
 from gpuprobe.estimator.hub.client import HubError, NotOnHubError
-from gpuprobe.estimator.hub.files import ModelFiles, open_model
-from gpuprobe.estimator.hub.safetensors import checkpoint_tensors
+from gpuprobe.estimator.hub.files import HubFiles, ModelFiles, open_model
 from gpuprobe.estimator.serving.model import quantization
-from gpuprobe.estimator.serving.model.checkpoint import checkpoint_weights, has_plain_attention
 from gpuprobe.estimator.serving.model.decoder import read_decoder
 from gpuprobe.estimator.serving.model.families import FAMILIES, UNLISTED
 from gpuprobe.estimator.serving.model.positions import read_positions
@@ -107,7 +106,7 @@ def _describe(config: Config, files: ModelFiles | None, job: Job) -> Model:
     described = (*decoder.weights, *towers)
 
     stored, why_not = _stored_weights(files, decoder)
-    if name not in FAMILIES and not (stored and has_plain_attention(stored, decoder)):
+    if name not in FAMILIES and not (stored and _has_plain_attention(stored, decoder)):
         raise CannotTellError(f"the family {name!r} is not known, and {why_not or 'its layers are of another kind'}")
     packed = any(weight.stored_bytes and weight.part in ("mlp", "experts") for weight in stored)
     settings = _quantization_settings(config, text, files, job, fetch=packed)
@@ -152,16 +151,40 @@ def _family_name(config: Config, text: Config) -> str:
 
 def _stored_weights(files: ModelFiles | None, decoder: Decoder) -> tuple[tuple[Weight, ...], str | None]:
     """The checkpoint's weights, or none and the reason."""
+    absent = "there is no whole safetensors checkpoint"
+    if not files or not (isinstance(files, HubFiles) or any(".safetensors" in name for name in files.local_sizes())):
+        return (), absent
+    from gpuprobe.estimator.hub.safetensors import checkpoint_tensors
+    from gpuprobe.estimator.serving.model.checkpoint import checkpoint_weights
+
     try:
-        tensors = checkpoint_tensors(files) if files else None
+        tensors = checkpoint_tensors(files)
     except (HubError, NotOnHubError) as error:
         return (), f"the checkpoint cannot be had ({str(error).partition('cache, and ')[2] or error})"
     if not tensors:
-        return (), "there is no whole safetensors checkpoint"
+        return (), absent
     weights = checkpoint_weights(tensors, decoder)
     if len({weight.layer for weight in weights} - {None}) < decoder.layers:
         return (), "the checkpoint lacks some of its layers"
     return weights, None
+
+
+def _has_plain_attention(weights: tuple[Weight, ...], decoder: Decoder) -> bool:
+    """Whether the checkpoint bears out the caches that were read from the config of a family that is not listed."""
+    if any(weight.part == "recurrent" for weight in weights):
+        return False
+    for cache in decoder.caches:
+        own = [weight for weight in weights if weight.layer == cache.layer]
+        if cache.kind == "latent":
+            found = any("kv_a_proj" in weight.name for weight in own)
+        else:
+            keys = [weight.matrix[0] for weight in own if weight.part == "key_value" and weight.matrix]
+            fused = any(re.search(r"qkv|query_key_value|k_proj", weight.name) for weight in own)
+            indexed = any("index" in weight.name for weight in own)
+            found = not indexed and (cache.heads * cache.key_size in keys if keys else fused)
+        if not found:
+            return False
+    return True
 
 
 def _quantization_settings(config: Config, text: Config, files: ModelFiles | None, job: Job, *, fetch: bool) -> Config:

@@ -48,9 +48,9 @@ _SKIP_LISTS = (
 )
 # What checkpoints put before `layers`.
 _PREFIXES = ("model.", "language_model.model.", "model.language_model.", "backbone.")
-_PREFIX = re.compile(r"^(?:\w+\.)*?(?:model|language_model|backbone|transformer)\.(?=layers\.|lm_head)")
+_PREFIX = r"^(?:\w+\.)*?(?:model|language_model|backbone|transformer)\.(?=layers\.|lm_head)"
 # A repeated group, or many repeats, can make matching take for ever.
-_SLOW_PATTERN = re.compile(r"\)[*+{]|(?:[*+][^*+|]*){6}")
+_SLOW_PATTERN = r"\)[*+{]|(?:[*+][^*+|]*){6}"
 
 
 class UnknownFormatError(Exception):
@@ -69,7 +69,7 @@ class Names:
             elif "*" in entry.rstrip("*"):
                 self._patterns.append(re.compile(fnmatch.translate(f"*{entry}*")))
             else:
-                self._plain.add(_PREFIX.sub("", entry).rstrip(".*"))
+                self._plain.add(re.sub(_PREFIX, "", entry).rstrip(".*"))
 
     def __contains__(self, name: str) -> bool:
         words = name.split(".")
@@ -82,7 +82,7 @@ class Names:
 
 def _compile(pattern: str) -> re.Pattern[str]:
     try:
-        if not _SLOW_PATTERN.search(pattern):
+        if not re.search(_SLOW_PATTERN, pattern):
             return re.compile(pattern)
     except (re.error, RecursionError, OverflowError):
         pass

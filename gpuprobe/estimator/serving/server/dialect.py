@@ -58,6 +58,9 @@ class Dialect(ABC):
         """How the model is divided, and the GPUs that the server takes in all."""
 
     @abstractmethod
+    def gpus_named(self, flags: Flags) -> tuple[str, ...] | None: ...
+
+    @abstractmethod
     def draft(self, flags: Flags) -> Draft | None: ...
 
     @abstractmethod

@@ -45,6 +45,9 @@ class Server:
         )
         return replace(job, **given, warnings=tuple(dict.fromkeys((*job.warnings, *notes))))
 
+    def gpus_named(self, invocation: Invocation) -> tuple[str, ...] | None:
+        return self._dialect.gpus_named(Reading(self._dialect, Job(), invocation).flags)
+
     def _keys_of(self, reading: Reading) -> dict[str, Any]:
         """The job keys that a command decides."""
         flags, names = reading.flags, self._dialect.names

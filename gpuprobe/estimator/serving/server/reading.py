@@ -58,9 +58,10 @@ class Reading:
         if parse_version(given := self.job.versions.get(library)) and given:
             return given, None
         if invocation and invocation.container:
-            if tagged := re.search(
-                rf"(?:^v?|{library}[_-])(\d{{1,4}}(?:\.\d{{1,4}})+)", invocation.container.tag or ""
-            ):
+            # Another maker's tag is its own release's number, unless it names the engine.
+            own = "^v?|" if invocation.engine.official_image(invocation.container.image) else ""
+            pattern = rf"(?:{own}{library}[_-]v?)(\d{{1,4}}(?:\.\d{{1,4}})+)"
+            if tagged := re.search(pattern, invocation.container.tag or ""):
                 return tagged[1], "the image's tag"
         else:
             python = self.job.python or (invocation.command.python if invocation else shutil.which(library))

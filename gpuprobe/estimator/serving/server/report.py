@@ -26,10 +26,13 @@ class Footprints:
     def on(self, device: Device) -> Footprint:
         key = (device.name, device.architecture, device.total_bytes, device.reserved_bytes, device.free_bytes)
         if key not in self._known:
-            self._known[key] = device.label, _footprint(self._reading, self._setup, self._release, self._layers, device)
+            footprint = _footprint(self._reading, self._setup, self._release, self._layers, device)
+            self._known[key] = device.label, replace(footprint, on_device=self.on)
         label, footprint = self._known[key]
+        if not footprint.refusals or label == device.label:
+            return footprint
         refusals = (Refusal(each.code, each.message.replace(label, device.label)) for each in footprint.refusals)
-        return replace(footprint, refusals=tuple(refusals), on_device=self.on)
+        return replace(footprint, refusals=tuple(refusals))
 
 
 def _footprint(

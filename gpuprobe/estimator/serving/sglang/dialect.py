@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpuprobe.estimator.serving.model.spec import Model
 from gpuprobe.estimator.serving.server.additions import without_towers
-from gpuprobe.estimator.serving.server.dialect import Dialect, Draft, Names
+from gpuprobe.estimator.serving.server.dialect import MOST_GPUS, Dialect, Draft, Names
 from gpuprobe.estimator.serving.server.flags import Flags
 from gpuprobe.estimator.serving.server.setup import Allotment, Setup
 from gpuprobe.estimator.serving.server.split import Split, even_split
@@ -54,6 +54,11 @@ class Sglang(Dialect):
             whole_experts=flags.switch("enable-ep-moe") or (flags.count("ep-size") or 1) > 1,
         )
         return split, tensor * stages * replicas // sharing
+
+    def gpus_named(self, flags: Flags) -> tuple[str, ...] | None:
+        first, step = flags.count("base-gpu-id", least=0) or 0, flags.count("gpu-id-step") or 1
+        here = min(self.split(flags)[1] // (flags.count("nnodes") or 1), MOST_GPUS)
+        return tuple(str(first + step * rank) for rank in range(here)) if (first, step) != (0, 1) else None
 
     def draft(self, flags: Flags) -> Draft | None:
         if (algorithm := flags.text("speculative-algorithm")) is None:

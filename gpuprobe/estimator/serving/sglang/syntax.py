@@ -10,7 +10,7 @@ SYNTAX = Syntax(
         tp-size|tensor-parallel-size|tp pp-size|pipeline-parallel-size|pp dp-size|data-parallel-size|dp
         ep-size|expert-parallel-size|ep moe-dense-tp-size nnodes attention-backend cpu-offload-gb
         cuda-graph-max-bs|cuda-graph-max-bs-decode cuda-graph-bs|cuda-graph-bs-decode
-        lora-paths max-loras-per-batch max-lora-rank
+        lora-paths max-loras-per-batch max-lora-rank base-gpu-id gpu-id-step
         speculative-algorithm speculative-draft-model-path|speculative-draft-model speculative-num-draft-tokens
     """,
     switches="""
@@ -23,7 +23,7 @@ SYNTAX = Syntax(
         *template* *tool-* reasoning-parser *tokenizer* trust-* *sampling-* grammar-backend constrained-* log-*
         *-log-* *-logging *metric* *bucket* enable-trace otlp-* show-time-cost crash-dump-folder enable-cache-report
         stream-* *warmup* file-storage-path download-dir load-format model-loader-extra-config weight-loader-*
-        is-embedding weight-version device base-gpu-id gpu-id-step node-rank *-init-addr numa-node sleep-on-idle gc-*
+        is-embedding weight-version device node-rank *-init-addr numa-node sleep-on-idle gc-*
         schedule* *priority* radix-eviction-* load-balance-method max-queued-requests page-size kv-events-config
         num-continuous-decode-steps disable-overlap-schedule enable-mixed-chunk disable-custom-all-reduce
         enable-p2p-check disable-cuda-graph-padding disable-chunked-prefix-cache disable-shared-experts-fusion

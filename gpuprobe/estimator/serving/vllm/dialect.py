@@ -54,6 +54,9 @@ class Vllm(Dialect):
         )
         return split, tensor * stages * replicas
 
+    def gpus_named(self, flags: Flags) -> tuple[str, ...] | None:
+        return tuple(gpu for word in flags.words("device-ids") for gpu in word.split(",")) or None
+
     def draft(self, flags: Flags) -> Draft | None:
         config = flags.mapping("speculative-config")
         method = str(flags.text("spec-method") or config.get("method") or "")

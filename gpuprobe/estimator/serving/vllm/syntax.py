@@ -9,7 +9,7 @@ SYNTAX = Syntax(
         gpu-memory-utilization|device-memory-utilization kv-cache-memory-bytes num-gpu-blocks-override
         kv-cache-dtype block-size mamba-cache-dtype mamba-ssm-cache-dtype mamba-cache-mode cpu-offload-gb
         tensor-parallel-size|tp pipeline-parallel-size|pp data-parallel-size|dp data-parallel-size-local|dpl
-        decode-context-parallel-size|dcp nnodes|n distributed-executor-backend mm-encoder-tp-mode
+        decode-context-parallel-size|dcp nnodes|n distributed-executor-backend mm-encoder-tp-mode device-ids
         compilation-config|cc|O optimization-level max-cudagraph-capture-size cudagraph-capture-sizes|cuda-graph-sizes
         limit-mm-per-prompt mm-processor-kwargs max-loras max-lora-rank
         speculative-config|sc spec-method spec-model spec-tokens
