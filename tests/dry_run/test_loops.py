@@ -30,6 +30,13 @@ LATE = {
     "the last step": "for step in range(10**7):\n train()\n last = step == 10**7 - 1\n if last: evaluate()",
     "the way out": "step = 0\nwhile True:\n train()\n step += 1\n if step >= 10**7:\n  evaluate()\n  break",
     "the end": "step = 0\nwhile step < 10**7:\n train()\n step += 1\nevaluate()",
+    "a size that follows the counter": (
+        "step = 0\nwhile step < 10**7:\n train()\n evaluate(1 + step // 10**6 * 30000)\n step += 1"
+    ),
+    "a return from an inner loop": (
+        "def main(step=0):\n while True:\n  for _ in range(100):\n   train()\n   step += 1\n"
+        "   if step >= 10**7: return 2**18\nevaluate(main())"
+    ),
     "the clock": (
         "import time\nstart = time.time()\nfor _ in range(10**7):\n train()\n if time.time() - start > 3600: evaluate()"
     ),
@@ -113,6 +120,15 @@ def test_growth_has_its_line_and_the_length_of_its_loop(dry, loop, steps):
     growth = result.footprint.growth
     assert (growth.bytes_per_step, growth.steps) == (OUTPUT, steps)
     assert result.code_at(growth) == "kept.append(train().detach())"
+
+
+def test_what_a_rare_branch_keeps_is_spread_over_its_period(dry):
+    result = dry(
+        SETUP + "kept = []\nfor step in range(10**6):\n output = train()\n if step % 64 == 0: kept.append(output)"
+    )
+    growth = result.footprint.growth
+    assert (growth.bytes_per_step, growth.steps) == (OUTPUT // 64, 10**6)
+    assert result.code_at(growth).endswith("kept.append(output)")
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,14 @@ import operator
 from math import inf
 from typing import Any
 
+from .growth import Branch
 from .loop import Loop
 from .loops import Loops
 
 _OPERATORS = {"Gt": operator.gt, "GtE": operator.ge, "Lt": operator.lt, "LtE": operator.le, "Eq": operator.eq}
 # A second time lets a rarer branch inside this one be seen to count.
 _MOST_TIMES = 2
+_NOTABLE_BYTES = 2**24
 
 
 class _Condition:
@@ -54,14 +56,24 @@ class Branches:
             left = left * loop.length + max(0, loop.length - loop.iterations - 1)
         return iterations_away <= min(left, self._loops.step_limit or inf)
 
-    def remainder(self, place: str, counter: Any, period: Any, wanted: Any, may_step: bool) -> Any:
-        """`counter % period`, in a condition that compares it with `wanted` and that `may_step` the optimizer."""
+    def remainder(self, place: str, counter: Any, period: Any, wanted: Any, may_step: bool, last_line: int) -> Any:
+        """`counter % period`, in a condition that compares it with `wanted`.
+
+        The branch that it guards ends at `last_line`, and `may_step` the optimizer.
+        """
         result = counter % period
         if not type(counter) is type(period) is type(wanted) is int or not (found := self._look(place)):
             return result
         (condition, loop), activity = found, self._activity
         if counter == condition.value:
             return wanted if condition.is_met else result
+        path, line, _ = place.rsplit(":", 2)
+        if (
+            condition.times_met
+            and not may_step
+            and self._keeps(Branch(path, range(int(line), last_line + 1), period), loop)
+        ):
+            return wanted
         moved = 0 if condition.value is None or condition.tick == activity.ticks else counter - condition.value
         is_first = condition.value is None
         away = self._iterations_away(condition, loop, (wanted - counter) % period, moved)
@@ -74,6 +86,15 @@ class Branches:
         condition.is_met = result == wanted or brought_on
         self._record(condition, loop, is_pending=is_wanted and (is_due or is_first or (moved > 1 and away is None)))
         return wanted if brought_on else result
+
+    def _keeps(self, branch: Branch, loop: Loop) -> bool:
+        """Whether a branch keeps enough to matter. Taken in every iteration, it then shows whether that is for good."""
+        if loop.trains and not loop.is_cut and branch not in loop.keeping_branches:
+            times = inf if loop.length is None else loop.length / branch.period
+            if (kept := self._loops.keepers.kept_by(branch)) and kept * times >= _NOTABLE_BYTES:
+                loop.keeping_branches.add(branch)
+                loop.last_branch = loop.iterations
+        return branch in loop.keeping_branches and not loop.is_cut
 
     def _has_new_conditions(self, loop: Loop, condition: _Condition) -> bool:
         return any(each is not condition and not each.times_met and not each.pace for each in loop.waiting)
@@ -105,8 +126,8 @@ class Branches:
             loop.waiting.pop(condition, None)
             return result
         if role != "branch":
-            self._note_limit(role, loop, round(away) + loop.iterations + 1)
-            return result or (role == "exit" and loop.is_ending)
+            self._note_limit(role, loop, round(away) + loop.iterations + (role != "while" or name.endswith("E")))
+            return result or (role == "exit" and self._loops.active[0].is_ending)
         is_due = self._is_reached(away)
         condition.is_met = is_due and (name != "Eq" if condition.times_met else loop.is_steady)
         self._record(condition, loop, is_pending=is_due and not condition.times_met)
@@ -130,6 +151,8 @@ class Branches:
             return
         if role == "exit":
             loop.has_exit = True
+            # An endless loop may have its only way out in the loop inside it.
+            self._loops.active[0].has_exit |= self._loops.active[0].length is None
         if loop.trains and not loop.holds_training_loop:
             self._loops.step_limit = iterations
         if loop.length is None or (iterations < loop.length and not loop.holds_training_loop):

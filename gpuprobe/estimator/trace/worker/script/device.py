@@ -32,7 +32,8 @@ _LEAST_HOLLOW_BYTES = 2**16
 _MOST_MADE_UP_BYTES = 2**24
 # These take operands from the host and the GPU at once.
 _MIXING = {"copy_", "_to_copy", "index", "index_put", "index_put_", "_index_put_impl_", "_foreach_copy_"}
-_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+# Before torch 2.2, a fake mode sits above this one and passes nothing down.
+_FAKE_MODE = getattr(getattr(torch._C, "_TorchDispatchModeKey", None), "FAKE", None)
 _KEEPS_REGISTERED_KERNEL = ("aten", "prims", "profiler")
 
 
@@ -141,7 +142,7 @@ class ScriptDevice(HollowDevice):
         return not trains or bounds.is_called_from(bounds.METRICS, bounds.DETECTORS)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch._C._get_dispatch_mode(_FAKE_MODE) is not None:
+        if _FAKE_MODE is not None and torch._C._get_dispatch_mode(_FAKE_MODE) is not None:
             # DTensor works out its shapes on fake tensors, which take no memory.
             # One that says it is on a GPU would make torch look for a driver.
             on_gpu = getattr((kwargs := kwargs or {}).get("device"), "type", None) == "cuda"

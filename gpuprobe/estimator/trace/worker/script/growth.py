@@ -5,9 +5,10 @@ from __future__ import annotations
 import gc
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from math import ceil
 from statistics import median_low
 from typing import Any, NamedTuple
 
@@ -32,6 +33,14 @@ class Mark(NamedTuple):
     passes: int
     backwards: int
     steps: int
+
+
+class Branch(NamedTuple):
+    """The lines that run once in each period of a counter."""
+
+    path: str
+    lines: range
+    period: int
 
 
 @dataclass
@@ -72,6 +81,21 @@ class Keepers:
                             if type(count) is type(limit) is int:
                                 self._rooms[block.index] = limit - count
         return value
+
+    def kept_by(self, branch: Branch, blocks: Iterable[int] | None = None) -> int:
+        """The bytes that a branch's lines have kept and that are still alive, of these blocks or of all."""
+        places = {index: self._places[index][0] for index in blocks or list(self._places) if index in self._places}
+        inside = [index for index, (path, line) in places.items() if path == branch.path and line in branch.lines]
+        return self._bytes([index for index in inside if index in self._ledger.alive])
+
+    def spread(self, growth: Growth, branch: Branch) -> None:
+        """Corrects growth that was measured with a branch taken in every iteration."""
+        inside = self.kept_by(branch, growth.newest)
+        if inside and inside == self._bytes([index for index in growth.newest if index in self._places]):
+            inside = growth.bytes_per_iteration
+            growth.capacity = growth.capacity and growth.capacity * branch.period
+        inside = min(inside, growth.bytes_per_iteration)
+        growth.bytes_per_iteration += ceil(inside / branch.period) - inside
 
     def _survivors(self, start: Mark, stop: Mark) -> list[int]:
         ledger = self._ledger

@@ -63,8 +63,15 @@ class Loaders:
         key = id(loader.dataset), getattr(loader.batch_sampler, "batch_size", None)
         if key not in self._scans:
             self.loops.session.enter("looking for the largest batch")
-            self._scans[key] = loader.dataset, Scan(loader).of_dataset()
-            self.report(loader, self._scans[key][1])
+            try:
+                scan = Scan(loader).of_dataset()
+            except Exception as error:  # The loader itself may read its dataset in a way that works.
+                scan = Scan(loader)
+                text = f"the dataset could not be scanned for its largest batch ({type(error).__name__}: {error})"
+                self.loops.session.warn(text[:300], error=UNSCANNED_ERROR)
+            else:
+                self.report(loader, scan)
+            self._scans[key] = loader.dataset, scan
         return self._scans[key][1]
 
     def report(self, loader: Any, scan: Scan) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from .growth import Growth, Mark
+from .growth import Branch, Growth, Mark
 
 if TYPE_CHECKING:
     from .loops import Loops
@@ -52,6 +52,12 @@ class Loop:
         # The most iterations that a container in it holds, where the script trims one.
         self.capacity: int | None = None
         self.inner_growths: list[Growth] = []
+        # The rare branches that keep tensors, and so are now taken in every iteration.
+        self.keeping_branches: set[Branch] = set()
+        # How many counters a `while` loop advances, and for each, how far it is about to leap.
+        self.counters = 0
+        self.leaps: list[int] = []
+        self._iterations_left = 0
         self._is_nested, self._is_repeat = bool(loops.active), False
         self.is_cut = self._generates = self._runs_kernels = False
         self._first_tick = self._tick = self._activity.ticks
@@ -94,7 +100,8 @@ class Loop:
         self._tick = self._activity.ticks
         self._loops.iterations += 1
         if self.is_cut:
-            return False
+            self._iterations_left -= 1
+            return self._iterations_left > 0
         if len(self._marks) == 1:
             self._is_repeat = self.place in self._loops.shortened
         self._marks.append(self._mark())
@@ -111,7 +118,7 @@ class Loop:
             self._loops.last_evaluation = self.place if each * self.length < _MOST_OPERATIONS_WHOLE else None
         self._loops.shortened[self.place] = None
         # With what the skipped iterations would have kept in place, one more iteration shows the peak.
-        return self._account_for_growth() or self._lets_script_end_it()
+        return self._account_for_growth() | (self._leaps_to_its_end() or self._lets_script_end_it())
 
     def while_idle(self, items: Iterator[Any]) -> Iterator[Any]:
         """Passes items on at little cost, as when a script prepares its data, until one of them brings work."""
@@ -163,7 +170,8 @@ class Loop:
         if not self.trains and models[0].isdisjoint(models[1]) and any(models):
             return False
         grows = not self.inner_growths and self._loops.keepers.suspects(stretches)
-        if grows and not self._loops.keepers.has_enough(stretches):
+        since_branch = [mark for mark in stretches if not self.keeping_branches or mark.iterations > self.last_branch]
+        if grows and not self._loops.keepers.has_enough(since_branch):
             return False
         return self.has_loader or self._can_stand_for_the_rest(spent, grows)
 
@@ -206,6 +214,8 @@ class Loop:
         growth = None if self.inner_growths else self._loops.keepers.measure(self._stretches())
         if not growth:
             return False
+        for branch in self.keeping_branches:
+            self._loops.keepers.spread(growth, branch)
         capacities = [each for each in (growth.capacity, self.capacity) if each is not None]
         if self.trains and not capacities:
             growth.iterations_seen, growth.iterations = self.iterations, self.length
@@ -218,6 +228,14 @@ class Loop:
         elif min(ends) > self.iterations:
             self._loops.keepers.project(growth, min(ends) - self.iterations)
         return bool(ends)
+
+    def _leaps_to_its_end(self) -> bool:
+        """A `while` loop's counters are moved on to its last iterations, since sizes may grow with them."""
+        if not (self.counters and self.trains and self.length and not self._is_nested):
+            return False
+        self.leaps = [max(0, self.length - self.iterations - _ITERATIONS)] * self.counters
+        self._iterations_left = _ITERATIONS + 1
+        return True
 
     def _lets_script_end_it(self) -> bool:
         """The script's own way out of its main loop may evaluate and save first."""

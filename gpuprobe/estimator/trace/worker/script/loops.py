@@ -72,6 +72,14 @@ class Loops:
         """The iterations of a `while` statement."""
         return self.over(_FOREVER, place, may_train)
 
+    def increment(self, place: str, counters: int) -> int:
+        """What the `while` loop at `place` adds to one of its counters, in the place of 1."""
+        loop = self.active[-1] if self.active else None
+        if not loop or loop.place != place:
+            return 1
+        loop.counters = counters
+        return 1 + (loop.leaps.pop() if loop.leaps else 0)
+
     def _shortened(self, iterable: Any, source: Any, place: str, may_train: bool) -> Iterator[Any]:
         items = iter(iterable)
         loop = self.begin(place, None, may_train=may_train)

@@ -58,6 +58,8 @@ class _Rewriter(ast.NodeTransformer):
         self._counters: set[str] = set()
         # Whether the `if` whose test is being rewritten may step an optimizer.
         self._may_step = False
+        # Where that `if` ends.
+        self._last_line = 0
         # A call -> the count and the limit that an `if` around it compares.
         self._limits: dict[ast.AST, tuple[ast.expr, ast.expr]] = {}
         for node in ast.walk(tree):
@@ -117,6 +119,9 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if may_train is None or node.orelse:
             return node
+        counters = [each for each in node.body if _is_increment(each)]
+        for counter in counters:
+            counter.value = ast.copy_location(_hook("increment", self._place(node), len(counters)), counter)  # type: ignore[attr-defined]
         leave = ast.copy_location(ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Break()], []), node.test)
         iterations = _hook("repeat", self._place(node), may_train)
         return ast.copy_location(
@@ -131,8 +136,9 @@ class _Rewriter(ast.NodeTransformer):
         else:
             role = "exit" if ends_loop(node.body) else "branch"
         self._may_step = any(_STEPS.search(called_name(each)) for each in within(node.body + node.orelse))
+        self._last_line = node.body[-1].end_lineno or 0
         test, node.test = self.visit(self._condition(node.test, role)), ast.Constant(None)
-        self._may_step = False
+        self._may_step, self._last_line = False, 0
         words = _words(test)
         decides = any(isinstance(each, (ast.Gt, ast.GtE, ast.Lt, ast.LtE, ast.Call)) for each in ast.walk(test))
         evaluates = any(_EVALUATES.search(called_name(each)) for each in within(node.body))
@@ -160,7 +166,9 @@ class _Rewriter(ast.NodeTransformer):
             return node
         place = f"{self._place(node)}:{node.col_offset}"
         may_step = self._may_step or any(map(_ACCUMULATES.search, _words(node.right)))
-        return ast.copy_location(_hook("remainder", place, node.left, node.right, wanted, may_step), node)
+        return ast.copy_location(
+            _hook("remainder", place, node.left, node.right, wanted, may_step, self._last_line), node
+        )
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
@@ -196,6 +204,11 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
 
+def _is_increment(node: ast.AST) -> bool:
+    is_sum = isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add)
+    return is_sum and isinstance(node.value, ast.Constant) and node.value.value == 1  # type: ignore[attr-defined]
+
+
 def _is_remainder(node: ast.AST) -> bool:
     return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod)
 
@@ -213,6 +226,7 @@ def install(loops: Loops, main_module: str | None) -> None:
     vars(hooks).update(
         over=loops.over,
         repeat=loops.repeat,
+        increment=loops.increment,
         note_source=loops.note_source,
         keep=loops.keepers.note,
         remainder=branches.remainder,
