@@ -8,6 +8,7 @@ import gpuprobe
 from gpuprobe.errors import GpuprobeError, InputError
 from gpuprobe.estimator.serving.claims import claims
 from gpuprobe.estimator.serving.footprint import read_command, with_settings
+from gpuprobe.estimator.serving.server.flags import with_flags
 from gpuprobe.estimator.serving.sglang.syntax import SYNTAX as SGLANG
 from gpuprobe.estimator.serving.vllm.syntax import SYNTAX as VLLM
 from gpuprobe.job.spec import Job
@@ -181,3 +182,42 @@ def test_any_flags_give_a_result_or_a_clear_error(ask, start, flags):
     except GpuprobeError:
         return
     assert min(footprint.breakdown.values()) > 0
+
+
+@pytest.mark.parametrize(
+    ("start", "versions", "fits"),
+    [
+        ("vllm serve MODEL --max-model-len 4096", {"vllm": "0.11.0"}, False),
+        ("vllm serve MODEL --max-model-len 4096", {"vllm": "0.16.0"}, True),
+        ("python -m sglang.launch_server --model MODEL", {}, False),
+    ],
+)
+def test_some_servers_hold_the_plain_weights_before_they_quantize(ask, start, versions, fits):
+    verdict = ask(f"{start} --quantization fp8", QWEN, gpu="L40S", **versions)
+    assert verdict.fits == fits
+    assert fits or "before it quantizes them" in verdict.reasons[0].message
+
+
+def test_fp8_is_not_offered_to_a_card_without_its_kernels(ask):
+    suggestions = ask("vllm serve MODEL --dtype half", gpu="V100").suggestions
+    assert suggestions
+    assert not any("fp8" in each.command for each in suggestions)
+
+
+@pytest.mark.parametrize("line", ["enforce-eager: no", "enforce_eager: Off", "lora-modules: []", "frobnicate: no"])
+def test_a_config_file_turns_things_off_in_yamls_older_words(ask, line):
+    (ask.folder / "serve.yaml").write_text(line)
+    verdict = ask(f"{PLAIN} --config {ask.folder}/serve.yaml")
+    assert verdict.fits
+    assert verdict.estimate.serving == ask.serving(PLAIN)
+
+
+def test_a_switch_may_have_its_value_and_a_harmless_flag_may_be_short(ask):
+    verdict = ask(f"{PLAIN} --enforce-eager False --served-model a")
+    assert verdict.fits
+    assert verdict.estimate.serving == ask.serving(PLAIN)
+
+
+def test_a_changed_flag_replaces_its_dotted_forms():
+    words = ["--limit-mm-per-prompt.image", "4", "--limit-mm-per-prompt.video=1"]
+    assert with_flags(words, VLLM, {"limit-mm-per-prompt": "{}"}) == ("--limit-mm-per-prompt={}",)

@@ -15,8 +15,8 @@ transformers = pytest.importorskip("transformers")
 NOT_BUILT = {"dots1", "hunyuan_v1_dense", "hunyuan_v1_moe", "lfm2_moe", "ministral", "nemotron"}
 # Their language models are built under these names, and their wrappers among the multimodal ones.
 TEXT = {name: f"{name}_text" for name in ("gemma3", "gemma4", "gemma4_unified", "llama4", "qwen3_5", "qwen3_5_moe")}
-# Small parts of these are left out: a masked-word head, and Gemma 3n's extra residual streams.
-ROUGH = {"bert", "roberta", "xlm-roberta", "gemma3n"}
+# Small parts of these are approximate: a masked-word head, Gemma 3n's extra residual streams, and norms and biases.
+ROUGH = {"bert", "roberta", "xlm-roberta", "gemma3n", "laguna", "lfm3", "mimo_v2_flash", "olmo_hybrid"}
 MULTIMODAL = ["gemma3", "llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "mllama"]
 CAUSAL = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 

@@ -74,3 +74,16 @@ def test_recurrent_states_take_their_ratio_of_the_room(ask):
 
 def test_replicas_take_gpus_of_their_own(ask):
     assert len(ask("sglang serve --model MODEL --tp 2 --dp 3").devices) == 6
+
+
+@pytest.mark.parametrize(
+    ("older", "newer"),
+    [
+        ("--disable-cuda-graph", "--disable-decode-cuda-graph --cuda-graph-backend-prefill disabled"),
+        ("--tp 4 --dp 2 --enable-dp-attention", "--tp 4 --attn-dp-size 2"),
+    ],
+)
+def test_the_newer_spellings_of_its_flags(ask, older, newer):
+    verdict = ask(f"{SERVE} {newer}")
+    assert verdict.fits
+    assert verdict.estimate.serving == ask.serving(f"{SERVE} {older}") != ask.serving(SERVE)

@@ -203,3 +203,38 @@ def test_with_no_card_in_view_the_cache_is_the_least_that_starts(ask):
     assert (estimate.breakdown["KV cache"], estimate.serving.kv_cache_bytes) == (GIB, None)
     assert "RTX 4090" in estimate.cards
     assert "T4" not in estimate.cards
+
+
+def test_each_request_of_a_batch_needs_a_block_of_recurrent_state(ask):
+    line = f"{SERVE} --gpu-memory-utilization 0.9"
+    verdict = ask(line, NEMOTRON, vllm="0.19")
+    assert "a block of recurrent state for each of 1,024 requests" in verdict.reasons[0].message
+    blocks = int(verdict.reasons[0].message.rpartition(" ")[2])
+    assert any(
+        each.set == {"batch_size": blocks} or each.set.get("batch_size", 0) > blocks for each in verdict.suggestions
+    )
+    assert ask(f"{line} --max-num-seqs {blocks}", NEMOTRON, vllm="0.19").fits
+    assert ask(f"{line} --enforce-eager", NEMOTRON, vllm="0.19").fits
+    assert ask(line, NEMOTRON, vllm="0.13").fits
+
+
+def test_recurrent_states_are_cached_by_default_in_later_releases(ask):
+    line = f"{SERVE} --max-num-seqs 64"
+    usual, cached, plain = (
+        ask.serving(line + flag, NEMOTRON) for flag in ("", " --enable-prefix-caching", " --no-enable-prefix-caching")
+    )
+    assert usual.max_concurrency == cached.max_concurrency < plain.max_concurrency
+
+
+def test_a_step_too_small_for_the_context_or_the_batch_is_refused(ask):
+    line = f"{SERVE} --max-num-batched-tokens 512"
+    assert ask(line).fits
+    assert "without chunked prefill" in ask(f"{line} --no-enable-chunked-prefill").reasons[0].message
+    with pytest.raises(InputError, match="fewer than the 600 of --max-num-seqs"):
+        ask(f"{line} --max-num-seqs 600")
+
+
+def test_the_allowance_for_gaps_is_stated_and_counts_as_error(ask):
+    estimate = ask(SERVE, GPT_OSS, vllm="0.19").estimate
+    assert estimate.likely_error_bytes > estimate.breakdown["gaps between weights"] > 0
+    assert any("are an allowance" in note for note in estimate.assumptions)

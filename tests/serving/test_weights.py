@@ -177,3 +177,19 @@ def test_any_fields_give_a_result_or_a_clear_error(ask, fields, changes, engine)
     except GpuprobeError:
         return
     assert 0 < footprint.serving.weights_bytes < sum(footprint.breakdown.values())
+
+
+def test_windowed_layers_may_have_heads_of_their_own(ask):
+    fields = TINY | {"model_type": "mimo_v2_flash", "num_key_value_heads": 1, "head_dim": 192, "v_head_dim": 128}
+    fields |= {"hybrid_layer_pattern": [0, 1], "sliding_window": 128, "swa_num_key_value_heads": 4}
+    layers = gpuprobe.estimate(ask.job(SERVE, fields), layers=True).layers
+    assert [(layer.type, layer.shape) for layer in layers] == [("full", (320,)), ("windowed", (4 * 320,))]
+
+
+def test_an_unlisted_familys_cache_must_agree_with_packed_weights_too(ask):
+    fields = TINY | {"model_type": "novel", "quantization_config": {"quant_method": "fp8"}}
+    tensors = checkpoint(lambda rows, columns: {"weight": ("F8_E4M3", (rows, columns))})
+    write_safetensors(model_folder(ask.folder, fields) / "model.safetensors", tensors)
+    assert ask(SERVE, fields).fits
+    assert "of another kind" in why_unknown(ask(SERVE, fields | {"num_key_value_heads": 1}))
+    assert "several times" in why_unknown(ask(SERVE, fields | {"total_ut_steps": 4}))

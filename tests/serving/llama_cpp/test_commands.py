@@ -98,7 +98,7 @@ def test_the_command_says_how_many_gpus(model, before, flags, gpus):
     assert dispatch.read_command(job).gpus == gpus
 
 
-@pytest.mark.parametrize("flags", ["--frobnicate 3", "--rpc host:1", "-ts 1,1 -sm row", "--spec-type draft-mtp"])
+@pytest.mark.parametrize("flags", ["--frobnicate 3", "--rpc host:1", "-ts 1,1 -sm tensor", "--spec-type draft-mtp"])
 def test_what_is_not_modelled_is_listed(model, flags):
     verdict = preflight(f"llama-server -m {model()} {flags}")
     assert verdict.verdict == "unknown"
@@ -176,3 +176,44 @@ def test_settings_change_the_command(model, flags, settings, changed):
 def test_a_plan_stops_at_the_models_own_context(model):
     (card,) = gpuprobe.plan(command(f"llama-server -m {model()} -c 4096 -np 2 -ngl 99"), gpu="RTX 4090").cards
     assert (card.min_gpus, card.max_seq_len, card.max_concurrency) == (1, TRAINED, 2)
+
+
+def test_automatic_flash_attention_is_off_where_cuda_has_no_kernel(model):
+    line = f"llama-server -m {model()} -c 32768 -ngl 99 -ctk q8_0"
+    assert serving(line) == serving(f"{line} -fa off")
+    assert serving(line).working_bytes > 4 * serving(f"{line} -ctv q8_0").working_bytes
+    assert "will turn it off" in "".join(preflight(line).warnings)
+    assert any("-ctv" in each.command for each in preflight(line, free="1.9GiB").suggestions)
+    assert preflight(f"{line} -ctv q4_0").verdict == "unknown"
+    assert preflight(f"{line} -ctv q4_0 -fa on").fits
+
+
+def test_rows_share_out_every_matrix(model):
+    line = f"llama-server -m {model()} -c 4096 -ngl 99"
+    rows = serving(f"{line} -sm row -ts 3,1")
+    assert rows.weights_bytes == pytest.approx(0.75 * serving(line).weights_bytes, rel=0.001)
+    assert rows.kv_cache_bytes == serving(f"{line} -ts 3,1").kv_cache_bytes
+
+
+def test_uneven_shares_are_spelled_out(model):
+    assert "in the order of -ts" in "".join(preflight(f"llama-server -m {model()} -ts 3,1").warnings)
+    assert "in the order of -ts" not in "".join(preflight(f"llama-server -m {model()} -ts 1,1").warnings)
+
+
+def test_multi_token_prediction_adds_a_cache_and_states_but_no_weights(tmp_path):
+    line = (
+        f"llama-server -m {write(tmp_path / 'm.gguf', *describe('qwen35', nextn_predict_layers=1), 'qwen35')} -c 8192"
+    )
+    alone, one, two = (
+        serving(line + flags) for flags in ("", *(f" --spec-type draft-mtp --spec-draft-n-max {n}" for n in (1, 2)))
+    )
+    states = two.kv_cache_bytes - one.kv_cache_bytes
+    assert states == alone.kv_cache_bytes - 2 * 8192 * TOKEN // 12
+    assert one.kv_cache_bytes == alone.kv_cache_bytes + states + 8192 * TOKEN // 12
+    assert one.weights_bytes == alone.weights_bytes
+
+
+def test_the_other_ways_to_start_the_server(model):
+    flags, docker = f"-m {model('gemma3')} -c 16384", "docker run --gpus all ghcr.io/ggml-org/llama.cpp:full-cuda"
+    assert serving(f"llama serve {flags}") == serving(f"{docker} --server {flags}") == serving(f"llama-server {flags}")
+    assert serving(f"llama cli {flags}") == serving(f"{docker} --run {flags}") == serving(f"llama-cli {flags}")

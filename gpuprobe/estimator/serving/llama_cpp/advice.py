@@ -20,7 +20,10 @@ Change = tuple[dict[str, object], str]
 def flag_changes(server: Server, device: Device) -> Iterator[Change]:
     """Those that cost the least speed come first. Not all of them need fit."""
     settings = server.settings
-    if not settings.flash_attention:
+    if not settings.flash_attention and settings.key_type != settings.value_type:
+        yield {"-ctk": "q8_0", "-ctv": "q8_0"}, "keep keys and values in 8 bits, for which there is flash attention"
+    # Where the engine turned it off itself, forcing it would run attention on the CPU.
+    if not settings.flash_attention and not (settings.flash_attention_yields and settings.build.offloads_by_default):
         yield {"-fa": "on" if settings.build.offloads_by_default else True}, "turn flash attention on"
     if settings.full_windows:
         yield {"--swa-full": None}, "keep only the window of each windowed layer"
@@ -31,7 +34,7 @@ def flag_changes(server: Server, device: Device) -> Iterator[Change]:
     if server.projector.weights and server.projector_on_gpu:
         yield {"--no-mmproj-offload": True}, "run the projector on the CPU"
     if server.draft:
-        yield {"-md": None, "-hfd": None}, "do without the draft model"
+        yield {"-md": None, "-hfd": None, "--spec-type": None}, "do without the draft model"
     if server.model.has_experts:
         yield from _fewest_experts_on_host(server, device)
     yield from _most_layers(server, device)

@@ -57,6 +57,16 @@ class Build(Struct, frozen=True):
         return self.number >= 9479
 
     @property
+    def attends_over_mixed_types(self) -> bool:
+        """CUDA's flash attention takes keys and values of different types, and 5-bit ones (f5e6915c2)."""
+        return self.number > OLLAMA_BUILD
+
+    @property
+    def splits_rows(self) -> bool:
+        """CUDA has buffers that are split by rows. They are gone by f5e6915c2."""
+        return self.number <= TESTED_BUILD
+
+    @property
     def fits_everything(self) -> bool:
         """--fit counts the projector and the draft model, and gives each slot the model's context (f5e6915c2)."""
         return self.number > OLLAMA_BUILD

@@ -99,4 +99,5 @@ def _attention_bytes(model: Model, settings: Settings, tokens: int) -> tuple[lis
 
 
 def _is_pipeline(settings: Settings, placement: Placement) -> bool:
-    return settings.gpus > 1 and HOST not in placement.layers and settings.cache_on_gpu and not settings.overrides
+    by_layer = settings.gpus > 1 and not settings.splits_rows
+    return by_layer and HOST not in placement.layers and settings.cache_on_gpu and not settings.overrides

@@ -13,6 +13,7 @@ from gpuprobe.errors import InputError
 from gpuprobe.estimator.serving.invocation import Invocation
 from gpuprobe.estimator.serving.llama_cpp.builds import TESTED_BUILD, Build, find_build
 from gpuprobe.estimator.serving.llama_cpp.files import is_repository
+from gpuprobe.estimator.serving.llama_cpp.flash_attention import resolve_flash_attention
 from gpuprobe.estimator.serving.llama_cpp.footprint import footprint_on
 from gpuprobe.estimator.serving.llama_cpp.options import Options
 from gpuprobe.estimator.serving.llama_cpp.server import Server, load_server
@@ -62,7 +63,8 @@ def footprint(
 
     def on_device(card: Device) -> Footprint:
         if id(card) not in known:
-            known[id(card)] = card, replace(footprint_on(server_on(card), card, layers=layers), on_device=on_device)
+            server = resolve_flash_attention(server_on(card), card)
+            known[id(card)] = card, replace(footprint_on(server, card, layers=layers), on_device=on_device)
         return known[id(card)][1]
 
     # A verdict asks about one card several times. Keeping the card keeps its id its own.
@@ -114,7 +116,7 @@ def alternatives(
     if invocation and _is_ollama(invocation):
         return
     options = _options(job, invocation)
-    for flags, summary in flag_changes(_server(job, invocation), device):
+    for flags, summary in flag_changes(resolve_flash_attention(_server(job, invocation), device), device):
         if invocation:
             yield _with_flags(job, invocation, flags), summary
         elif "-ctk" in flags:

@@ -42,7 +42,9 @@ def fit(model: Model, settings: Settings, free: int | None, beside: Callable[[Se
         chosen, enough = fitter.shortened(chosen, settings.least_context * streams)
         if enough and settings.gpus == 1:
             return chosen
-    if settings.gpu_layers is not None or settings.overrides or (settings.split and settings.gpus > 1):
+    if settings.gpu_layers is not None or settings.overrides or settings.splits_rows:
+        return chosen
+    if settings.split and settings.gpus > 1:
         return chosen
     return fitter.with_layers_that_fit(chosen)
 

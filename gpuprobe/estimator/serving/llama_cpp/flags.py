@@ -73,6 +73,7 @@ MODELLED = (
     _valued("-ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe", "SPEC_DRAFT_N_CPU_MOE"),
     _valued("-devd --device-draft --spec-draft-device"),
     _valued("--spec-type", "SPEC_TYPE"),
+    _valued("--spec-draft-n-max", "SPEC_DRAFT_N_MAX"),
 )
 # These change memory in ways that are not modelled: the first by adding to it, the second either way.
 ADDING = (
@@ -131,7 +132,7 @@ _NEUTRAL = (
         --threads-batch-draft --spec-draft-cpu-mask -Cd --cpu-mask-draft --spec-draft-cpu-range -Crd --cpu-range-draft
         --spec-draft-cpu-strict --cpu-strict-draft --spec-draft-prio --prio-draft --spec-draft-poll --poll-draft
         --spec-draft-cpu-mask-batch -Cbd --cpu-mask-batch-draft --spec-draft-cpu-strict-batch --cpu-strict-batch-draft
-        --spec-draft-prio-batch --prio-batch-draft --spec-draft-poll-batch --poll-batch-draft --spec-draft-n-max
+        --spec-draft-prio-batch --prio-batch-draft --spec-draft-poll-batch --poll-batch-draft
         --spec-draft-n-min --draft --draft-n --draft-max --draft-min --draft-n-min --spec-draft-p-split --draft-p-split
         --spec-draft-p-min --draft-p-min --spec-draft-sampling --spec-synth-len --spec-synth-rates
         --spec-ngram-mod-n-min --spec-ngram-mod-n-max --spec-ngram-mod-n-match --spec-ngram-simple-size-n

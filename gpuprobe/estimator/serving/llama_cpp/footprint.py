@@ -81,6 +81,8 @@ def footprint_on(server: Server, device: Device, *, layers: bool) -> Footprint:
         server.settings.context is None and settings.least_context < (settings.context or 0) < model.trained_context
     )
     compute_error = round(_COMPUTE_ERROR * (fullest.draft.compute + (0 if chose else fullest.model.compute)))
+    if settings.splits_rows:  # Each GPU takes scratch space for its part of every product, which is not counted.
+        compute_error += fullest.model.compute
     tokens = settings.cells(model.trained_context) * settings.streams
     length = _request_length(server, settings)
     percent = _gpu_percent(server, on_gpus, host)
@@ -98,7 +100,7 @@ def footprint_on(server: Server, device: Device, *, layers: bool) -> Footprint:
         assumptions=(*server.assumptions, *_choices(server, settings), placed),
         unmodelled=(*server.changing, *server.adding),
         only_adds=frozenset(server.adding),
-        warnings=(*server.warnings, *_warnings(server, settings, percent)),
+        warnings=(*server.warnings, *_warnings(server, settings, percent), *_uneven(server, on_gpus, device)),
         layers=tuple(_layers(server)) if layers else (),
         host_bytes=host.total,
         gpus=settings.gpus,
@@ -190,6 +192,14 @@ def _warnings(server: Server, settings: Settings, gpu_percent: int) -> Iterator[
     trained = server.model.trained_context
     if (settings.context or 0) > trained * settings.slots:
         yield f"the model was trained for {trained:,} tokens, and the server lets no request use more"
+
+
+def _uneven(server: Server, on_gpus: list[Share], device: Device) -> Iterator[str]:
+    """A verdict has one need for all of a job's cards, so the smaller shares that -ts asks for are spelled out."""
+    if len(set(server.settings.split)) > 1:
+        beside = bare_context(device).size + _LIBRARY_BYTES
+        needs = ", ".join(format_size(share.total + beside) for share in on_gpus)
+        yield f"the GPUs need {needs}, in the order of -ts; each is judged and leased as if it held the largest"
 
 
 def _layers(server: Server) -> Iterator[Layer]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -48,6 +49,8 @@ class Model(Struct, frozen=True, kw_only=True, eq=False):
     latent_rank: int
     # By block: the most values that its MLP, or its recurrent mixer, holds at once for one token.
     mlp_values: tuple[int, ...]
+    # The last blocks, where they predict further tokens and are loaded in any case.
+    prediction_layers: range = range(0)
 
 
 def load_model(header: Header, adapters: Sequence[Header] = ()) -> Model:
@@ -67,8 +70,9 @@ def load_model(header: Header, adapters: Sequence[Header] = ()) -> Model:
 
     tensors = [tensor for each in (header, *adapters) for tensor in each.tensors]
     inputs, layers = _by_layer(tensors, metadata.layers, header.file)
+    predicting = range(max(0, metadata.layers - metadata.number("nextn_predict_layers", 0)), metadata.layers)
     if architecture not in _LOAD_PREDICTION_LAYERS:
-        for layer in range(max(0, metadata.layers - metadata.number("nextn_predict_layers", 0)), metadata.layers):
+        for layer in predicting:
             layers[layer] = []
     tied = architecture not in ENCODERS and "output.weight" not in by_name
     if tied:
@@ -87,7 +91,18 @@ def load_model(header: Header, adapters: Sequence[Header] = ()) -> Model:
         has_experts=metadata.number("expert_count", 0) > 0,
         latent_rank=metadata.number("attention.kv_lora_rank", 0),
         mlp_values=tuple(map(_mlp_values, layers, metadata.by_layer("expert_used_count"))),
+        prediction_layers=predicting if architecture in _LOAD_PREDICTION_LAYERS else range(0),
     )
+
+
+@lru_cache(maxsize=8)
+def prediction_model(model: Model) -> Model | None:
+    """What multi-token prediction adds: a second context on the same weights, with a cache for its own layers."""
+    attention = next((cache for cache in model.caches if cache.kind == "full"), None)
+    if not model.prediction_layers or attention is None:
+        return None
+    caches = {attention: [*model.prediction_layers]}
+    return replace(model, inputs=(), layers=((),) * len(model.layers), tied=None, caches=caches)
 
 
 def _mlp_values(tensors: Iterable[Tensor], experts_used: int) -> int:

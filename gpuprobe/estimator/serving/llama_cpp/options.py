@@ -63,9 +63,12 @@ class Options:
         return option.number(least) if (option := self.last(name)) else None
 
     def switch(self, name: str, *, default: bool = False) -> bool:
-        """Whether it is on. For flash attention, `auto` is on: every GPU backend has the kernel."""
+        """Whether it is on. For flash attention, `auto` is on until the card is known."""
         option = self.last(name)
         return option.choice((*_ON, *_OFF, *(_AUTO if name == "-fa" else ()))) not in _OFF if option else default
+
+    def is_automatic(self, name: str) -> bool:
+        return self.text(name) in (None, *_AUTO)
 
     def changed(self, changes: Mapping[str, object]) -> tuple[str, ...]:
         """The arguments with each flag set to its value, in place where it was written. None removes a flag.

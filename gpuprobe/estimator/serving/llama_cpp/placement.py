@@ -44,10 +44,12 @@ def _place(model: Model, settings: Settings) -> Placement:
         forced = _forced_device(tensor.name, everywhere)
         weights[HOST if forced is None else forced] += tensor.size
     for layer, own_device in enumerate(devices):
-        overrides = (each for each in settings.overrides if each.blocks is None or layer in each.blocks)
-        for forced, size, largest in _groups(model, layer, _rules(overrides)):
+        rules = _rules(each for each in settings.overrides if each.blocks is None or layer in each.blocks)
+        for forced, size, largest in _groups(model, layer, rules):
             device = own_device if forced is None else forced
             weights[device] += size
+            if settings.splits_rows and forced is None and device != HOST:
+                _spread_rows(weights, device, _matrix_bytes(model, layer, rules), settings)
             if device == HOST:
                 largest_on_host[layer] = max(largest_on_host[layer], largest)
     if model.tied:
@@ -58,6 +60,19 @@ def _place(model: Model, settings: Settings) -> Placement:
     return Placement(devices, weights, largest_on_host)
 
 
+def _matrix_bytes(model: Model, layer: int, rules: _Rules) -> int:
+    """What can be split by rows: a layer's plain matrices, and not its experts or its vectors."""
+    matrices = (tensor for tensor in model.layers[layer] if len(tensor.shape) == 2)
+    return sum(tensor.size for tensor in matrices if _forced_device(tensor.name, rules) is None)
+
+
+def _spread_rows(weights: list[int], device: int, size: int, settings: Settings) -> None:
+    shares = settings.split or (1.0,) * settings.gpus
+    weights[device] -= size
+    for gpu, share in enumerate(shares):
+        weights[gpu] += round(size * share / sum(shares))
+
+
 def cache_bytes(model: Model, settings: Settings, devices: list[int]) -> list[int]:
     """The KV and recurrent buffers by device, with the host last. `devices` is `Placement.layers`."""
     sizes = [0] * (settings.gpus + 1)
@@ -66,7 +81,7 @@ def cache_bytes(model: Model, settings: Settings, devices: list[int]) -> list[in
     cells = cells_by_window(model, settings)
     for cache, layers in model.caches.items():
         if cache.kind == "recurrent":
-            size = F32.size(cache.conv_elements + cache.state_elements) * settings.slots
+            size = F32.size(cache.conv_elements + cache.state_elements) * settings.slots * (1 + settings.draft_states)
         else:
             values = max(widest, cache.heads * cache.value_size)
             if cache.kind == "latent" and not settings.build.drops_latent_values:

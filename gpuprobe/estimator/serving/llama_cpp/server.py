@@ -13,11 +13,14 @@ from gpuprobe.estimator.serving.llama_cpp import flags
 from gpuprobe.estimator.serving.llama_cpp.builds import OLDEST_BUILD
 from gpuprobe.estimator.serving.llama_cpp.files import local_header
 from gpuprobe.estimator.serving.llama_cpp.gguf import Header
-from gpuprobe.estimator.serving.llama_cpp.model import Model, load_model
+from gpuprobe.estimator.serving.llama_cpp.model import Model, load_model, prediction_model
 from gpuprobe.estimator.serving.llama_cpp.options import Options
 from gpuprobe.estimator.serving.llama_cpp.projector import projector_usage
 from gpuprobe.estimator.serving.llama_cpp.settings import Settings, draft_settings
 from gpuprobe.estimator.serving.llama_cpp.usage import Usage
+
+# The default of --spec-draft-n-max (common/common.h).
+_DRAFT_TOKENS = 3
 
 
 class Server(Struct, frozen=True, kw_only=True):
@@ -55,16 +58,22 @@ def load_server(options: Options, settings: Settings, environ: Mapping[str, str]
         draft = _hub_headers(repository, None, environ, projector=False)[0]
     elif file := options.text("-md"):
         draft = local_header(path(file))
+    drafting = (_model(draft), draft_settings(options, settings)) if draft else None
+    speculation = {kind for option in options.every("--spec-type") for kind in option.value.split(",")}
+    if not draft and "draft-mtp" in speculation and (predictor := prediction_model(model)):
+        speculation.remove("draft-mtp")
+        drafting = predictor, draft_settings(options, settings)
+        settings = replace(settings, draft_states=options.number("--spec-draft-n-max") or _DRAFT_TOKENS)
     image_tokens = max(0, options.number("--image-max-tokens", -1) or 0)
     flash_attention = settings.flash_attention
     return Server(
         model=model,
         settings=settings,
-        draft=(_model(draft), draft_settings(options, settings)) if draft else None,
+        draft=drafting,
         projector=projector_usage(projector, image_tokens, flash_attention=flash_attention) if projector else Usage(),
         projector_on_gpu=options.switch("--mmproj-offload", default=True) and options.text("-dev") != "none",
         warnings=tuple(f"llama.cpp refuses {flag}=VALUE; write a space in place of the =" for flag in options.joined),
-        adding=_adding(options),
+        adding=_adding(options, sorted(speculation)),
         changing=_changing(options, settings, environ),
     )
 
@@ -120,17 +129,19 @@ def _check_cache_types(model: Model, settings: Settings) -> None:
                 raise InputError(f"{problem} of {size}", key=flag)
 
 
-def _adding(options: Options) -> tuple[str, ...]:
+def _adding(options: Options, kinds: list[str]) -> tuple[str, ...]:
+    """`kinds` are the values of --spec-type that nothing has been counted for."""
     listed = [option.written for option in options.every(*(flag.spellings[0] for flag in flags.ADDING))]
-    kinds = [kind for option in options.every("--spec-type") for kind in option.value.split(",")]
     return (*listed, *(f"--spec-type {kind}" for kind in kinds if kind.startswith("draft-") and kind != "draft-simple"))
 
 
 def _changing(options: Options, settings: Settings, environ: Mapping[str, str]) -> tuple[str, ...]:
     found = [f"{word[:60]}, which is not a known flag of llama.cpp" for word in options.unknown]
     found += [option.written for option in options.every(*(flag.spellings[0] for flag in flags.CHANGING))]
-    if settings.gpus > 1 and (mode := options.text("-sm")) in ("row", "tensor"):
-        found.append(f"--split-mode {mode}")
+    if settings.gpus > 1 and options.text("-sm") == "tensor":
+        found.append("--split-mode tensor")
+    if settings.splits_rows and not settings.build.splits_rows:
+        found.append("--split-mode row, which later builds refuse")
     if "GGML_CUDA_ENABLE_UNIFIED_MEMORY" in environ:
         found.append("GGML_CUDA_ENABLE_UNIFIED_MEMORY, which lets buffers overflow into host RAM")
     if settings.build.number < OLDEST_BUILD:

@@ -42,12 +42,16 @@ class Settings(Struct, frozen=True, kw_only=True):
     # The tokens of all slots together. None is unset, and 0 is the model's own.
     context: int | None = None
     slots: int = 1
+    # The further recurrent states that each slot keeps, so as to take back drafted tokens.
+    draft_states: int = 0
     # Whether the slots share one cache.
     unified: bool = False
     micro_batch: int = 512
     # Whether every token's output is wanted, as it is for embeddings.
     all_outputs: bool = False
     flash_attention: bool = True
+    # Whether the engine turns that off where the GPU has no kernel for it.
+    flash_attention_yields: bool = False
     key_type: TensorType = F16
     value_type: TensorType = F16
     cache_on_gpu: bool = True
@@ -59,6 +63,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     gpus: int = 1
     # Each GPU's share of the layers. Empty for equal shares.
     split: tuple[float, ...] = ()
+    # Whether the rows of each matrix are shared out in that way too.
+    splits_rows: bool = False
     overrides: tuple[Override, ...] = ()
     # The memory that the engine's own fitting leaves free on each GPU. Empty when it is off.
     margins: tuple[int, ...] = ()
@@ -91,6 +97,7 @@ def read_settings(options: Options, build: Build, *, server: bool, gpus: int | N
         micro_batch=_micro_batch(options),
         all_outputs=options.switch("--embeddings") or options.switch("--rerank"),
         flash_attention=options.switch("-fa", default=build.offloads_by_default),
+        flash_attention_yields=options.is_automatic("-fa"),
         key_type=_cache_type(options.last("-ctk")),
         value_type=_cache_type(options.last("-ctv")),
         cache_on_gpu=options.switch("-kvo", default=True),
@@ -99,6 +106,7 @@ def read_settings(options: Options, build: Build, *, server: bool, gpus: int | N
         gpu_layers=_gpu_layers(options.last("-ngl"), build) if devices else 0,
         gpus=max(1, len(devices)),
         split=split,
+        splits_rows=options.text("-sm") == "row" and len(devices) > 1,
         overrides=tuple(_overrides(options.every("-ot", "--cpu-moe", "--n-cpu-moe", "--n-cpu-ffn"), devices)),
         least_context=options.number("--fit-ctx", 1) or Settings().least_context,
     )

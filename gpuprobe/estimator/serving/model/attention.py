@@ -14,6 +14,10 @@ _INDEX_SCALE_BYTES = 4
 
 def add_attention(build: Builder, kind: Attention) -> None:
     build.heads = build.required(HEADS)
+    if own := build.config.items("num_attention_heads_per_layer")[build.index : build.index + 1]:
+        if not isinstance(own[0], int) or not 0 < own[0] < 2**16:
+            raise build.config.error("num_attention_heads_per_layer", "expected a number of heads for each layer")
+        build.heads = own[0]
     if build.config.size("kv_lora_rank", 0, least=0):
         _add_latent(build)
     else:
@@ -23,7 +27,7 @@ def add_attention(build: Builder, kind: Attention) -> None:
 def _key_value_heads(config: Config, heads: int) -> int:
     if config.flag("multi_query") and not config.flag("new_decoder_architecture"):
         return 1
-    names = "num_key_value_heads|num_kv_heads|n_head_kv|multi_query_group_num"
+    names = "num_key_value_heads|num_kv_heads|n_head_kv|multi_query_group_num|num_attention_groups"
     count = config.size(names, heads)
     if heads % count:
         raise config.error(names, f"{heads} attention heads cannot share {count} key and value heads")
@@ -38,6 +42,9 @@ def _add_grouped(build: Builder, kind: Attention) -> None:
     if kind == "full":
         size = config.size("global_head_dim", size)
         shared = config.size("num_global_key_value_heads", shared) if keys_are_values else shared
+    if kind == "windowed":
+        size = config.size("swa_head_dim", size)
+        shared = config.size("swa_num_key_value_heads", shared * family.windowed_heads)
     for key in config.mapping("per_layer_config"):
         if str(key).lstrip("0") == str(build.index).lstrip("0"):
             own = config.section("per_layer_config").section(key)
@@ -47,9 +54,11 @@ def _add_grouped(build: Builder, kind: Attention) -> None:
     bias = config.flag("attention_bias|use_bias|qkv_bias|use_qkv_bias|bias", family.qkv_bias)
     # A family whose biases are on queries, keys and values alone never has one on the output.
     output_bias = bias and (family.output_bias or not family.qkv_bias) and not build.name.startswith(("glm", "stable"))
-    queries = heads * size * (2 if family.attention_gate else 1)
+    gate = "element" if config.raw("gating") == "per-element" else family.attention_gate
+    queries = heads * (size + {"element": size, "head": 1, None: 0}[gate])
+    value_size = config.size("swa_v_head_dim|v_head_dim" if kind == "windowed" else "v_head_dim", size)
     build.linear(f"{block}.q_proj", "attention", queries, hidden, bias=bias)
-    build.linear(f"{block}.o_proj", "attention", hidden, heads * size, bias=output_bias)
+    build.linear(f"{block}.o_proj", "attention", hidden, heads * value_size, bias=output_bias)
     build.vector(f"{block}.sinks", heads * (build.name == "gpt_oss"))
     if family.qk_norm or (config.flag("use_qk_norm") and build.name != "llama4"):
         build.vector(f"{block}.qk_norm", (heads + shared) * size if family.qk_norm == "projection" else 2 * size)
@@ -57,8 +66,9 @@ def _add_grouped(build: Builder, kind: Attention) -> None:
     # The last layers of Gemma's small models read the caches of earlier ones.
     if build.index >= build.layers - config.size("num_kv_shared_layers", 0, least=0):
         return
-    for name in ("k_proj",) if keys_are_values else ("k_proj", "v_proj"):
-        build.linear(f"{block}.{name}", "key_value", shared * size, hidden, bias=bias)
+    build.linear(f"{block}.k_proj", "key_value", shared * size, hidden, bias=bias)
+    if not keys_are_values:
+        build.linear(f"{block}.v_proj", "key_value", shared * value_size, hidden, bias=bias)
     window = {"windowed": window_of(config), "chunked": config.size("attention_chunk_size", 0, least=0)}.get(kind)
     build.caches.append(
         LayerCache(
@@ -66,7 +76,7 @@ def _add_grouped(build: Builder, kind: Attention) -> None:
             kind=kind if window else "full",
             heads=shared,
             key_size=size,
-            value_size=config.size("v_head_dim", size),
+            value_size=value_size,
             window=window or None,
         )
     )

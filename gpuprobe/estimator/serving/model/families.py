@@ -29,8 +29,10 @@ class Family(Struct, frozen=True, kw_only=True):
     output_bias: bool = False
     mlp_bias: bool = False
     head_bias: bool = False
-    # A second, query-sized projection that gates attention's output.
-    attention_gate: bool = False
+    # A projection that gates attention's output: each element of it, or each head.
+    attention_gate: Literal["element", "head"] | None = None
+    # The key and value heads of a windowed layer, for each that the config gives.
+    windowed_heads: int = 1
     positions: Literal["rotary", "learned"] | None = "rotary"
     # With a window and no `layer_types`, every nth layer attends to everything. With 0, none does.
     full_every: int = 0
@@ -54,7 +56,7 @@ _QWEN2 = Family(qkv_bias=True, defaults={"use_sliding_window": False})
 _QWEN3 = Family(qk_norm="head", defaults={"use_sliding_window": False, "head_dim": 128})
 _QWEN3_NEXT = Family(
     qk_norm="head",
-    attention_gate=True,
+    attention_gate="element",
     recurrent="gated_delta",
     recurrent_name="linear_attn",
     defaults={"full_attention_interval": 4, "head_dim": 256, "partial_rotary_factor": 0.25},
@@ -113,7 +115,11 @@ _FAMILIES = {
     "olmo2 olmoe flex_olmo": Family(qk_norm="projection"),
     "olmo3": Family(qk_norm="projection", full_every=4),
     "exaone4 exaone_moe": Family(qk_norm="head", full_every=4),
-    "afmoe": Family(qk_norm="head", norms=4, attention_gate=True, full_every=4),
+    "afmoe": Family(qk_norm="head", norms=4, attention_gate="element", full_every=4),
+    "laguna": Family(qk_norm="head", attention_gate="head"),
+    "mimo_v2_flash mimo_v2": Family(windowed_heads=2),
+    "olmo_hybrid": Family(qk_norm="projection", recurrent="gated_delta", recurrent_name="linear_attn"),
+    "lfm3": replace(_LFM2, norms=4, attention_gate="head"),
     "apertus": Family(gated=False, qk_norm="head"),
     "arcee": Family(gated=False),
     "nemotron": Family(gated=False, norm_bias=True),

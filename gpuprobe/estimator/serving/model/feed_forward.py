@@ -10,7 +10,7 @@ from gpuprobe.units import round_up
 _WIDTH = "intermediate_size|n_inner|ffn_dim|ffn_hidden_size"
 _SHARED_WIDTH = "moe_shared_expert_intermediate_size|shared_expert_intermediate_size|shared_intermediate_size"
 _SHARED_COUNT = "n_shared_experts|num_shared_experts|moe_num_shared_experts|num_shared_expert"
-_PER_TOKEN = "num_experts_per_tok|num_experts_per_token|experts_per_token|top_k_experts|moe_k|moe_topk"
+_PER_TOKEN = "num_experts_per_tok|num_experts_per_token|experts_per_token|top_k_experts|moe_k|moe_topk|moe_top_k"
 
 
 def add_mlp(build: Builder) -> None:

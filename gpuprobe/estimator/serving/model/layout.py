@@ -73,6 +73,8 @@ def _unlisted_kinds(config: Config, name: str, family: Family, count: int) -> li
     if family.recurrent:
         attending = _attention_among_recurrent(config, layers)
         return ["attention" if index in attending else "mamba" for index in layers]
+    if marks := config.items("hybrid_layer_pattern"):
+        return ["sliding_attention" if marks[index : index + 1] == [1] else "attention" for index in layers]
     chunked = config.size("attention_chunk_size", 0, least=0)
     if not chunked and not window_of(config):
         return ["attention"] * count
@@ -100,6 +102,8 @@ def _has_experts(config: Config, index: int) -> bool:
         return bool(kinds[index] != "dense")
     if config.raw("moe_layers") is not None:
         return index in config.items("moe_layers")
+    if listed := config.word("moe_layers_enum"):
+        return str(index) in map(str.strip, listed.split(","))
     first = config.size("first_k_dense_replace|num_dense_layers|moe_layer_start_index", 0, least=0)
     last = config.size("moe_layer_end_index", -1, least=-1)
     if index < first or 0 <= last < index or index in config.items("mlp_only_layers"):

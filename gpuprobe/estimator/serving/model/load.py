@@ -91,6 +91,8 @@ def _describe(config: Config, files: ModelFiles | None, job: Job) -> Model:
     name = _family_name(config, text)
     if config.flag("is_encoder_decoder"):
         raise CannotTellError(f"{name} is an encoder-decoder model, whose serving is not modelled")
+    if name not in FAMILIES and any("loop" in key or key == "total_ut_steps" for key in (name, *text.fields)):
+        raise CannotTellError(f"{name} runs its layers several times, and the cache of that is not known")
     family = FAMILIES.get(name, UNLISTED)
     text.fields = family.defaults | text.fields
     # A wrapper and its language model can disagree, and released checkpoints that do have a head of their own.
@@ -176,9 +178,13 @@ def _has_plain_attention(weights: tuple[Weight, ...], decoder: Decoder) -> bool:
     for cache in decoder.caches:
         own = [weight for weight in weights if weight.layer == cache.layer]
         if cache.kind == "latent":
-            found = any("kv_a_proj" in weight.name for weight in own)
+            # Some families attend twice in a layer.
+            found = len({weight.name.partition("kv_a_proj")[0] for weight in own if "kv_a_proj" in weight.name}) == 1
         else:
             keys = [weight.matrix[0] for weight in own if weight.part == "key_value" and weight.matrix]
+            # A packed matrix holds one or two values in each byte.
+            packed = [weight.elements // decoder.hidden for weight in own if weight.name.endswith("k_proj.weight")]
+            keys = keys or [rows * values for rows in packed for values in (1, 2)]
             fused = any(re.search(r"qkv|query_key_value|k_proj", weight.name) for weight in own)
             indexed = any("index" in weight.name for weight in own)
             found = not indexed and (cache.heads * cache.key_size in keys if keys else fused)

@@ -11,6 +11,7 @@ from gpuprobe.estimator.serving.server.flags import Flags, Syntax
 from gpuprobe.estimator.serving.server.setup import Allotment, Setup
 from gpuprobe.estimator.serving.server.split import Split
 from gpuprobe.snapshot import Device
+from gpuprobe.versions import Version
 
 MOST_GPUS = 4096
 Progress = Callable[[str], None]
@@ -75,6 +76,10 @@ class Dialect(ABC):
         names = (self.names.tensor_parallel, self.names.pipeline_parallel, self.names.data_parallel)
         tensor, stages, replicas = (flags.count(name, most=MOST_GPUS) or 1 for name in names)
         return tensor, stages, replicas
+
+    @abstractmethod
+    def quantizes_by_layer(self, release: Version) -> bool:
+        """Whether it turns each layer to FP8 as it loads it, and so never holds the whole plain model."""
 
     @abstractmethod
     def adjust(self, model: Model, flags: Flags) -> Model:

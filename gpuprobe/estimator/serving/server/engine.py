@@ -18,6 +18,7 @@ from gpuprobe.estimator.serving.server.reading import FLAG_KEYS, Reading
 from gpuprobe.estimator.serving.server.report import Footprints
 from gpuprobe.estimator.serving.server.setup import Setup
 from gpuprobe.estimator.serving.server.split import even_split, split_problems
+from gpuprobe.estimator.serving.server.working import lacks_bfloat16
 from gpuprobe.footprint import Footprint
 from gpuprobe.job.schema import KEYS
 from gpuprobe.job.spec import Job
@@ -131,11 +132,12 @@ class Server:
         if share := self._nearest_share(setup, device):
             changed = self.with_settings(job, invocation, {"memory_fraction": share})
             yield changed, f"let {dialect.title} take {share:.0%} of the card"
-        if dialect.small_cache[:3] not in (job.kv_cache_dtype or ""):
+        has_fp8 = not lacks_bfloat16(device)  # Kernels for both came with the same generation of cards.
+        if has_fp8 and dialect.small_cache[:3] not in (job.kv_cache_dtype or ""):
             changed = self.with_settings(job, invocation, {"kv_cache_dtype": dialect.small_cache})
             yield changed, "keep the cache in 8 bits, which can change the output slightly"
-        if not setup.model.quantization:
-            summary = "quantize the weights to FP8 as they load, which can change the output slightly"
+        if has_fp8 and not setup.model.quantization:
+            summary = "quantize the weights to FP8, which can change the output slightly"
             if invocation:
                 yield self._with_flags(job, invocation, {"quantization": "fp8"}), summary
             else:

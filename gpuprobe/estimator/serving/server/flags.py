@@ -13,6 +13,8 @@ from gpuprobe.job.spec import Place
 _COUNT = re.compile(r"(\d{1,15}(?:\.\d{1,9})?)([kKmMgGtT]?)", re.ASCII)
 _NEGATIVE = re.compile(r"-[\d.]+")
 _LARGEST_COUNT = 2**31
+# The engines read their files as YAML 1.1, where `no` and `off` are false too.
+_OFF = ("false", "0", "no", "off")
 _SWITCH_PREFIXES = ("enable-", "disable-", "trust-", "skip-", "no-")
 
 
@@ -30,7 +32,7 @@ class Syntax:
 
     def resolve(self, written: str) -> str | None:
         """The modelled flag that `written` spells or, as argparse allows, abbreviates."""
-        if written in self.spellings or self.is_harmless(written):
+        if written in self.spellings or _listed(written, self._harmless):
             return self.spellings.get(written)
         names = {name for spelling, name in self.spellings.items() if spelling.startswith(written)}
         return names.pop() if len(names) == 1 and len(written) > 1 else None
@@ -39,7 +41,9 @@ class Syntax:
         return name in self._switches or (name not in self.spellings and name.startswith(_SWITCH_PREFIXES))
 
     def is_harmless(self, name: str) -> bool:
-        return _listed(name.removeprefix("no-"), self._harmless)
+        name = name.removeprefix("no-")
+        abbreviated = [pattern for pattern in self._harmless if pattern.startswith(name)]
+        return _listed(name, self._harmless) or (len(abbreviated) == 1 and "-" in name)
 
     def only_adds(self, name: str) -> bool:
         return _listed(name, self._adding)
@@ -80,6 +84,8 @@ def _scan(words: Sequence[str], syntax: Syntax) -> Iterator[_Flag]:
         elif not equals and not syntax.is_switch(name or written):
             while at < len(words) and not _is_flag(words[at]):
                 at += 1
+        elif not equals and at < len(words) and words[at].lower() in ("true", "false"):  # As older releases take them.
+            at += 1
         values = (value,) if equals else tuple(words[start + 1 : at])
         yield _Flag(name or written, name is not None, tuple(keys), values, range(start, at))
 
@@ -95,6 +101,7 @@ def with_flags(words: Sequence[str], syntax: Syntax, changes: Mapping[str, objec
         if flag.name in changes:
             at, inline = flag.span.start, "=" in words[flag.span.start]
             name, value = words[at].partition("=")[0], left.pop(flag.name, None)
+            name = name.partition(".")[0]  # The whole value replaces any that were given by dotted keys.
             own = [] if value is None else [f"{name}={value}"] if inline else [name, str(value)]
             changed[at : at + min(2, len(flag.span))] = [f"--{flag.name}"] if value is True else own
     for name, value in left.items():
@@ -130,7 +137,7 @@ class Flags:
 
     def switch(self, name: str, default: bool = False) -> bool:
         flag = self._last.get(name)
-        return default if flag is None else "".join(flag.values).lower() not in ("false", "0")
+        return default if flag is None else "".join(flag.values).lower() not in _OFF
 
     def text(self, name: str) -> str | None:
         flag = self._last.get(name)
@@ -212,5 +219,5 @@ def _config_flags(path: str, syntax: Syntax) -> Iterator[_Flag]:
         items = value if isinstance(value, list) else [value]
         values = tuple(item if isinstance(item, str) else json.dumps(item) for item in items)
         flag = next(_scan([f"--{key}"], syntax))
-        if value is not None and (value is not False or flag.known):
+        if value not in (None, []) and (flag.known or str(value).lower() not in ("false", "no", "off")):
             yield flag._replace(values=flag.values or values, place=document.place(key))

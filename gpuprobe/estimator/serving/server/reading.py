@@ -96,8 +96,10 @@ class Reading:
         split, draft = dialect.split(flags)[0], dialect.draft(flags)
         context, requests = dialect.context(flags), flags.count(names.batch_size)
         fraction = flags.number(names.memory_fraction, most=1)
-        model = additions.quantized_at_load(self.model(progress), flags.text("quantization"))
-        model = dialect.adjust(model, flags)
+        stored = dialect.adjust(self.model(progress), flags)
+        model = additions.quantized_at_load(stored, flags.text("quantization"))
+        # A job's `quantization` stands for a checkpoint that is quantized already.
+        to_fp8 = self.invocation and not stored.quantization and "fp8" in (model.quantization or "")
         if flags.switch("enable-lora", flags.has("lora-paths")):
             slots = flags.count(names.adapter_slots) or dialect.default_adapter_slots
             model = additions.with_adapters(model, slots, flags.count("max-lora-rank") or _DEFAULT_ADAPTER_RANK)
@@ -109,6 +111,7 @@ class Reading:
             environ=self.environ,
             release=release,
             model=model,
+            plain_model=stored if to_fp8 and not dialect.quantizes_by_layer(release) else None,
             split=split,
             stage_layers=self._stage_layers(model.decoder.layers, split.stages),
             context=context,

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from gpuprobe.estimator.serving.model.spec import Model
 from gpuprobe.estimator.serving.server.reading import Reading
-from gpuprobe.estimator.serving.server.setup import CACHE, COMMUNICATION, CONTEXT, LIBRARIES, WEIGHTS, Setup
+from gpuprobe.estimator.serving.server.setup import CACHE, COMMUNICATION, CONTEXT, LIBRARIES, WEIGHTS, Allotment, Setup
 from gpuprobe.estimator.serving.server.split import split_problems
 from gpuprobe.footprint import Footprint, Layer, Refusal, Serving
 from gpuprobe.snapshot import Device
+from gpuprobe.units import format_size
 
 _OUTSIDE_TORCH = (CONTEXT, LIBRARIES, COMMUNICATION)
 
@@ -40,7 +41,7 @@ def _footprint(
 ) -> Footprint:
     """`release` is the server's, with where it was found."""
     dialect, job, model = reading.dialect, reading.job, setup.model
-    result = dialect.allot(setup, device)
+    result = _with_loading(dialect.allot(setup, device), setup, dialect.title, device)
     parts = {part: size for part, size in result.parts.items() if size}
     version, found = release
     assumptions = [f"{dialect.title} {version}, {found}"] if found else []
@@ -80,6 +81,17 @@ def _footprint(
         ),
         refusals=tuple(_gpu_refusals(reading, setup))[:1] or result.refusals,
     )
+
+
+def _with_loading(result: Allotment, setup: Setup, title: str, device: Device) -> Allotment:
+    """The allotment, or a refusal where the weights do not fit as they are before the server quantizes them."""
+    free = device.runtime_total_bytes if device.free_bytes is None else device.free_bytes
+    loading = {part: result.parts[part] for part in (CONTEXT, COMMUNICATION)} | {WEIGHTS: setup.loading_bytes()}
+    if not setup.plain_model or free is None or sum(loading.values()) <= free:
+        return result
+    loads = f"{title} loads all {format_size(loading[WEIGHTS])} of weights before it quantizes them"
+    refusal = Refusal("memory", f"{loads}, but {device.label} has {format_size(free)} free; serve an FP8 checkpoint")
+    return replace(result, parts=loading, refusals=(refusal,))
 
 
 def _gpu_refusals(reading: Reading, setup: Setup) -> Iterator[Refusal]:

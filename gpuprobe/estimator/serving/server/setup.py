@@ -23,6 +23,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     release: Version
     # With any quantization at load, adapters and draft model added.
     model: Model
+    # The model before that quantization, where the server holds all of it first.
+    plain_model: Model | None = None
     split: Split
     stage_layers: tuple[int, ...]
     # None where the command is silent.
@@ -36,6 +38,11 @@ class Setup(Struct, frozen=True, kw_only=True):
 
     def stages(self, itemsize: int) -> tuple[Stage, ...]:
         return _stages(self.model, self.split, self.stage_layers, itemsize)
+
+    def loading_bytes(self) -> int:
+        """The 16-bit weights that the fullest GPU holds before they are quantized, or 0."""
+        stages = _stages(self.plain_model, self.split, self.stage_layers, 2) if self.plain_model else ()
+        return max((stage.weight_bytes - min(self.offload_bytes, stage.layer_bytes) for stage in stages), default=0)
 
 
 @functools.lru_cache(maxsize=16)

@@ -13,8 +13,10 @@ from gpuprobe.estimator.serving.server.flags import Flags
 from gpuprobe.estimator.serving.server.setup import Allotment, Setup
 from gpuprobe.estimator.serving.server.split import Split, even_split
 from gpuprobe.estimator.serving.sglang.budget import allot
+from gpuprobe.estimator.serving.sglang.options import LARGER_BATCHES, has_no_graphs
 from gpuprobe.estimator.serving.sglang.syntax import SYNTAX
 from gpuprobe.snapshot import Device
+from gpuprobe.versions import Version
 
 _DEFAULT_DRAFT_TOKENS = 4
 
@@ -40,9 +42,11 @@ class Sglang(Dialect):
     def split(self, flags: Flags) -> tuple[Split, int]:
         """With data-parallel attention, the replicas divide the tensor-parallel GPUs among them."""
         tensor, stages, replicas = self.parallel_sizes(flags)
-        sharing = replicas if flags.switch("enable-dp-attention") else 1
+        shared = replicas if flags.switch("enable-dp-attention") else 1
+        sharing = flags.count("attn-dp-size") or shared
         if tensor % sharing:
-            raise flags.error("dp-size", f"must divide --tp-size {tensor} under --enable-dp-attention")
+            name = "attn-dp-size" if flags.has("attn-dp-size") else "dp-size"
+            raise flags.error(name, f"must divide --tp-size {tensor} under data-parallel attention")
         attention = tensor // sharing
         split = replace(
             even_split(tensor, stages),
@@ -53,7 +57,7 @@ class Sglang(Dialect):
             tower=1 if flags.switch("mm-enable-dp-encoder") else attention,
             whole_experts=flags.switch("enable-ep-moe") or (flags.count("ep-size") or 1) > 1,
         )
-        return split, tensor * stages * replicas // sharing
+        return split, tensor * stages * replicas // shared
 
     def gpus_named(self, flags: Flags) -> tuple[str, ...] | None:
         first, step = flags.count("base-gpu-id", least=0) or 0, flags.count("gpu-id-step") or 1
@@ -65,6 +69,10 @@ class Sglang(Dialect):
             return None
         tokens = flags.count("speculative-num-draft-tokens") or _DEFAULT_DRAFT_TOKENS
         return Draft(tokens, algorithm.upper() != "NGRAM" and (flags.text("speculative-draft-model-path") or True))
+
+    def quantizes_by_layer(self, release: Version) -> bool:
+        """https://github.com/sgl-project/sglang/blob/v1.0.1/python/sglang/srt/layers/quantization/fp8.py#L743"""
+        return False
 
     def adjust(self, model: Model, flags: Flags) -> Model:
         return without_towers(model) if flags.switch("language-only") else model
@@ -78,5 +86,6 @@ class Sglang(Dialect):
             yield name
 
     def savings(self, setup: Setup) -> Iterator[tuple[dict[str, object], str]]:
-        if not setup.flags.switch("disable-cuda-graph"):
-            yield {"disable-cuda-graph": True}, "capture no CUDA graphs, which slows decoding"
+        if not has_no_graphs(setup.flags, "decode"):
+            names = ["decode-cuda-graph", "prefill-cuda-graph"] if setup.release >= LARGER_BATCHES else ["cuda-graph"]
+            yield {f"disable-{name}": True for name in names}, "capture no CUDA graphs, which slows decoding"

@@ -9,6 +9,7 @@ from __future__ import annotations
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuprobe.estimator.serving.server.flags import Flags
 from gpuprobe.estimator.serving.server.setup import Setup
 from gpuprobe.estimator.serving.server.working import DTYPES, FULL_PRECISION, is_instinct
 from gpuprobe.snapshot import Device
@@ -60,7 +61,7 @@ def resolve(setup: Setup, device: Device) -> Options:
         context=setup.context or setup.model.default_context,
         prefill_tokens=tokens,
         graph_batch=batch,
-        graphs=0 if flags.switch("disable-cuda-graph") else sizes,
+        graphs=0 if has_no_graphs(flags, "decode") else sizes,
         prefill_graphs=_prefill_graphs(setup, device, tokens),
     )
     fraction = setup.fraction or _default_fraction(setup, options, total / MIB)
@@ -69,15 +70,20 @@ def resolve(setup: Setup, device: Device) -> Options:
     return replace(options, fraction=fraction * (_AITER_FACTOR if shrunk else 1), shrunk_for_aiter=shrunk)
 
 
+def has_no_graphs(flags: Flags, phase: str) -> bool:
+    switches = ("disable-cuda-graph", f"disable-{phase}-cuda-graph")
+    return any(map(flags.switch, switches)) or flags.text(f"cuda-graph-backend-{phase}") == "disabled"
+
+
 def takes_images(setup: Setup) -> bool:
     by_default = setup.model.decoder.family not in _TEXT_BY_DEFAULT
     return setup.model.encoder is not None and setup.flags.switch("enable-multimodal", by_default)
 
 
 def _prefill_graphs(setup: Setup, device: Device, tokens: int) -> int:
-    flags, split = setup.flags, setup.split
+    split = setup.split
     plain = split.stages == 1 and split.attention == split.tensor and not (setup.draft_tokens or takes_images(setup))
-    disabled = flags.switch("disable-piecewise-cuda-graph") or flags.switch("disable-cuda-graph")
+    disabled = has_no_graphs(setup.flags, "prefill")
     if setup.release < PREFILL_GRAPHS or disabled or not plain or device.vendor != "nvidia":
         return 0
     return sum(size <= tokens for size in _PREFILL_GRAPH_SIZES) + max(0, tokens - 4096) // 512

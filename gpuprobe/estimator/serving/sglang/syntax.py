@@ -9,14 +9,15 @@ SYNTAX = Syntax(
         kv-cache-dtype swa-full-tokens-ratio max-mamba-cache-size mamba-full-memory-ratio mamba-ssm-dtype
         tp-size|tensor-parallel-size|tp pp-size|pipeline-parallel-size|pp dp-size|data-parallel-size|dp
         ep-size|expert-parallel-size|ep moe-dense-tp-size nnodes attention-backend cpu-offload-gb
+        attn-dp-size|attention-data-parallel-size cuda-graph-backend-decode cuda-graph-backend-prefill
         cuda-graph-max-bs|cuda-graph-max-bs-decode cuda-graph-bs|cuda-graph-bs-decode
         lora-paths max-loras-per-batch max-lora-rank base-gpu-id gpu-id-step
         speculative-algorithm speculative-draft-model-path|speculative-draft-model speculative-num-draft-tokens
     """,
     switches="""
         enable-dp-attention enable-dp-lm-head enable-ep-moe disable-cuda-graph disable-radix-cache enable-lora
-        disable-piecewise-cuda-graph|disable-prefill-cuda-graph disable-hybrid-swa-memory enable-multimodal
-        language-only|language-model-only mm-enable-dp-encoder
+        disable-prefill-cuda-graph|disable-piecewise-cuda-graph disable-hybrid-swa-memory enable-multimodal
+        language-only|language-model-only|disable-multimodal mm-enable-dp-encoder disable-decode-cuda-graph
     """,
     harmless="""
         host port *-port *api-key *ssl-* *http* grpc-* fastapi-* allow* *-timeout random-seed served-model-name
@@ -32,6 +33,13 @@ SYNTAX = Syntax(
         hicache-* enable-custom-logit-processor enable-nan-detection disable-outlines-disk-cache lora-backend
         lora-target-modules max-loaded-loras speculative-num-steps speculative-eagle-topk speculative-accept-*
         speculative-ngram-* disable-fast-image-processor limit-mm-data-per-request mamba-scheduler-strategy
+        mamba-radix-cache-strategy mamba-track-interval
+        model-impl linear-attn-* mamba-backend nsa-*-backend dsa-*-backend *-gemm-runner-backend enable-tf32-matmul
+        flashinfer-mla-disable-ragged flashinfer-mxfp4-moe-precision enable-fused-qk-norm-rope collect-tokens-histogram
+        speculative-attention-mode speculative-moe-runner-backend speculative-draft-load-format enable-strict-thinking
+        *prefill-delayer* prefill-max-requests enable-dynamic-chunking pp-max-micro-batch-size retraction-policy
+        incremental-streaming-output strip-thinking-cache *-cpu-backup quantization-param-path lora-eviction-policy
+        image-processor-backend mm-*-worker-num media-url-* enable-cudagraph-gc model-checksum use-ray
     """,
     adding="""
         enable-symm-mem enable-nccl-nvls enable-mscclpp enable-eplb eplb-* ep-num-redundant-experts deepep-*

@@ -27,6 +27,7 @@ from gpuprobe.units import GIB, LARGEST_SIZE, format_size
 _MARGIN_FLOOR, _ROCM_MARGIN_FLOOR, _MARGIN_SHARE = GIB, 3 * GIB, 0.75
 # The longest context that is searched for, where no position limits it.
 _UNLIMITED_CONTEXT = 2**24
+_GAPS_NOTE = "the gaps between weights are an allowance, from two logs of gpt-oss-20b, and count in full as error"
 
 
 def allot(setup: Setup, device: Device) -> Allotment:
@@ -39,8 +40,8 @@ def allot(setup: Setup, device: Device) -> Allotment:
     return replace(
         fullest,
         max_context=longest,
-        refusals=(*_model_refusals(setup, context), *fullest.refusals)[:1],
-        assumptions=tuple(_assumptions(setup, options, context)),
+        refusals=(*_model_refusals(setup, options, context), *fullest.refusals)[:1],
+        assumptions=(*_assumptions(setup, options, context), *fullest.assumptions),
         warnings=(*fullest.warnings, *_warnings(setup)),
         unmodelled=tuple(_unmodelled(setup, device)),
     )
@@ -92,7 +93,7 @@ class _Gpu:
     def allotment(self, context: int) -> Allotment:
         used, cache = self._profile, self.cache
         request = self._pages.request_bytes(context)
-        least = request * (self._setup.must_hold or 1)
+        least = max(request * (self._setup.must_hold or 1), self._pages.batch_bytes)
         parts = {
             part.WEIGHTS: used.weights,
             part.CACHE: max(cache or 0, least),
@@ -104,11 +105,12 @@ class _Gpu:
             part.CONTEXT: self._context.size,
         }
         counts_graphs = self._options.extensible or self._options.graphs_in_share
-        outside_error = self._context.error + self._communicator.error + used.graphs.error + used.gaps // 2
+        outside_error = self._context.error + self._communicator.error + used.graphs.error + used.gaps
         result = Allotment(
             parts=parts,
             context=context,
             requests=self._options.requests,
+            assumptions=(_GAPS_NOTE,) * bool(used.gaps),
             cache_error=used.error + used.graphs.error * counts_graphs,
             total_error=0 if self._options.extensible else outside_error - used.graphs.error * counts_graphs,
         )
@@ -136,6 +138,9 @@ class _Gpu:
         if checks and self._seen_free < self._share:
             finds = f"it will find {format_size(self._seen_free)}"
             return Refusal("preallocation", f"vLLM wants {share}, {format_size(self._share)}, free at start; {finds}")
+        if cache < least == self._pages.batch_bytes:
+            needs = f"a block of recurrent state for each of {self._options.requests:,} requests (--max-num-seqs)"
+            return Refusal("kv_cache", f"vLLM needs {needs}, but its cache has {cache // self._pages.block_bytes:,}")
         if cache < least:
             count = self._setup.must_hold or 1
             requests = (
@@ -157,10 +162,13 @@ class _Gpu:
         return None
 
 
-def _model_refusals(setup: Setup, context: int) -> Iterator[Refusal]:
+def _model_refusals(setup: Setup, options: Options, context: int) -> Iterator[Refusal]:
     model, split, longest = setup.model, setup.split, setup.model.longest_context
     if longest and context > longest and not is_on(setup, "VLLM_ALLOW_LONG_MAX_MODEL_LEN"):
         yield Refusal("kv_cache", f"vLLM refuses a context of {context:,} tokens, since the model's is {longest:,}")
+    if not options.chunks_prefill and options.batch_tokens < context:
+        step = f"{options.batch_tokens:,} of --max-num-batched-tokens"
+        yield Refusal("kv_cache", f"without chunked prefill, vLLM refuses a context longer than the {step}")
     experts = model.decoder.experts
     in_blocks = model.quantization == "fp8" and model.scale_block > 1 and setup.release < releases.SPLITS_SCALE_BLOCKS
     if experts and in_blocks and not split.whole_experts and experts.width // split.experts % model.scale_block:

@@ -17,6 +17,7 @@ from gpuprobe.estimator.serving.vllm.budget import allot
 from gpuprobe.estimator.serving.vllm.options import fits_context_itself, media_limit
 from gpuprobe.estimator.serving.vllm.syntax import SYNTAX
 from gpuprobe.snapshot import Device
+from gpuprobe.versions import Version
 
 _POOLING = ("pooling", "embed", "embedding", "classify", "score", "reward")
 
@@ -69,6 +70,9 @@ class Vllm(Dialect):
         if "ngram" in f"{method} {model}" or method == "suffix":
             return Draft(tokens, False)
         return Draft(tokens, True if "mtp" in method or not model else str(model))
+
+    def quantizes_by_layer(self, release: Version) -> bool:
+        return release >= releases.QUANTIZES_BY_LAYER
 
     def adjust(self, model: Model, flags: Flags) -> Model:
         if any(flags.text(name) in _POOLING for name in ("runner", "task", "convert")):

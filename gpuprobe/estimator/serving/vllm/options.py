@@ -31,6 +31,8 @@ class Options(Struct, frozen=True, kw_only=True):
     fraction: float
     extensible: bool
     graphs: int
+    whole_graphs: bool
+    chunks_prefill: bool
     graphs_in_share: bool
 
 
@@ -53,7 +55,10 @@ def resolve(setup: Setup, device: Device) -> Options:
     context = setup.context or setup.model.default_context
     if flags.switch("disable-sliding-window") and not setup.context:
         context = min([context, *(cache.window for cache in setup.model.decoder.caches if cache.window)])
-    requests, batch_tokens = _batch(setup, device, context)
+    chunks = release >= releases.V1_ENGINE or context > _LONGEST_WHOLE_PREFILL
+    chunks = flags.switch("enable-chunked-prefill", chunks and bool(setup.model.decoder.caches))
+    requests, batch_tokens = _batch(setup, device, context, chunks=chunks)
+    piecewise_graphs, whole_graphs = _graph_counts(setup, requests, batch_tokens)
     sized_by_hand = flags.has("kv-cache-memory-bytes") or flags.has("num-gpu-blocks-override")
     extensible = release >= releases.EXTENSIBLE_CACHE and flags.switch("enable-extensible-kv-cache", not sized_by_hand)
     estimates_graphs = is_on(setup, "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", release >= releases.GRAPHS_IN_SHARE)
@@ -64,7 +69,9 @@ def resolve(setup: Setup, device: Device) -> Options:
         batch_tokens=batch_tokens,
         fraction=setup.fraction or (1.0 if extensible else 0.92 if release >= releases.GRAPHS_IN_SHARE else 0.9),
         extensible=extensible,
-        graphs=_graph_count(setup, requests, batch_tokens),
+        graphs=piecewise_graphs + whole_graphs,
+        whole_graphs=bool(whole_graphs),
+        chunks_prefill=chunks,
         graphs_in_share=estimates_graphs and (device.vendor != "amd" or release >= releases.ROCM_GRAPHS_IN_SHARE),
     )
 
@@ -76,7 +83,7 @@ def _itemsize(setup: Setup, device: Device) -> int:
     return 4 if dtype in FULL_PRECISION or (family in _NO_FLOAT16 and lacks_bfloat16(device)) else 2
 
 
-def _batch(setup: Setup, device: Device, context: int) -> tuple[int, int]:
+def _batch(setup: Setup, device: Device, context: int, *, chunks: bool) -> tuple[int, int]:
     """The most requests and tokens in one step."""
     flags, total = setup.flags, device.total_bytes or 0
     v1 = setup.release >= releases.V1_ENGINE
@@ -87,22 +94,23 @@ def _batch(setup: Setup, device: Device, context: int) -> tuple[int, int]:
         tokens, requests = 8192, 1024
     if flags.text("performance-mode") == "throughput":
         tokens, requests = 2 * tokens, 2 * requests
-    chunks = (v1 or context > _LONGEST_WHOLE_PREFILL) and bool(setup.model.decoder.caches)
-    if not flags.switch("enable-chunked-prefill", chunks):
+    if not chunks:
         tokens = max(tokens, context)
     requests = setup.requests or requests
     tokens = flags.count("max-num-batched-tokens") or min(tokens, requests * context)
+    if flags.has("max-num-batched-tokens") and tokens < (setup.requests or 0):
+        raise flags.error("max-num-batched-tokens", f"vLLM refuses fewer than the {requests:,} of --max-num-seqs")
     return min(requests, tokens), tokens
 
 
-def _graph_count(setup: Setup, requests: int, batch_tokens: int) -> int:
+def _graph_counts(setup: Setup, requests: int, batch_tokens: int) -> tuple[int, int]:
     """A piecewise graph for each size, and a whole one for each size that a batch of decoding requests can have."""
     flags, config = setup.flags, setup.flags.mapping("compilation-config")
     usual_mode = "FULL_AND_PIECEWISE" if setup.release >= releases.WHOLE_GRAPHS else "PIECEWISE"
     mode = str(config.get("cudagraph_mode", usual_mode)).upper()
     unoptimized = flags.text("optimization-level") == "0" or config.get("level") == 0
     if flags.switch("enforce-eager") or unoptimized or mode in ("NONE", "0") or config.get("use_cudagraph") is False:
-        return 0
+        return 0, 0
     decoding = requests * (1 + setup.draft_tokens)
     usual = _LARGEST_GPT_OSS_GRAPH if setup.model.decoder.family == "gpt_oss" else min(2 * decoding, _LARGEST_GRAPH)
     given = flags.count("max-cudagraph-capture-size") or config.get("max_cudagraph_capture_size")
@@ -112,4 +120,5 @@ def _graph_count(setup: Setup, requests: int, batch_tokens: int) -> int:
     if isinstance(listed, list):
         sizes = [size for size in listed if isinstance(size, int)]
     whole = sum(size <= decoding for size in sizes)
-    return {"FULL_DECODE_ONLY": whole, "FULL_AND_PIECEWISE": len(sizes) + whole}.get(mode, len(sizes))
+    counts = {"FULL": (0, len(sizes)), "FULL_DECODE_ONLY": (0, whole), "FULL_AND_PIECEWISE": (len(sizes), whole)}
+    return counts.get(mode, (len(sizes), 0))

@@ -85,7 +85,8 @@ class Pages:
             if mode == "all":
                 return self._page * -(-context // self._block_tokens)
             # With prefix caching, the last full block's state is kept beside the running one.
-            aligned = mode == "align" or self._setup.flags.switch("enable-prefix-caching")
+            by_default = self._setup.release >= releases.CACHES_STATES and self._mixed
+            aligned = mode == "align" or self._setup.flags.switch("enable-prefix-caching", by_default)
             return self._page * (1 + aligned + self._setup.draft_tokens)
         tokens = -(-context // self._shards)
         if self._windows[cache]:
@@ -106,6 +107,13 @@ class Pages:
             return self._group * self._page
         pages = ((self._token_bytes(cache) * self._block_tokens or self._page, n) for cache, n in self._layers.items())
         return sum(page * layers for page, layers in pages)
+
+    @property
+    def batch_bytes(self) -> int:
+        """The least cache with which whole graphs are captured: a block for each request's recurrent state."""
+        checks = self._setup.release >= releases.CHECKS_STATE_BLOCKS and self._options.whole_graphs
+        has_states = any(cache.kind == "recurrent" for cache in self._layers)
+        return self._options.requests * self.block_bytes if checks and has_states else 0
 
     def tokens(self, size: int, context: int) -> int:
         """The "GPU KV cache size" that vLLM logs for a cache of `size` bytes."""

@@ -38,7 +38,9 @@ _LIBRARIES, _LARGER_LIBRARIES = 160 * MIB, 288 * MIB
 _FIRST_COLLECTIVES, _FUSED_ALL_REDUCE = 420 * MIB, 1450 * MIB
 # Scratch that ROCm has mapped while vLLM profiles. It differs by as much between builds.
 _RADEON_SCRATCH, _INSTINCT_SCRATCH = 2816 * MIB, GIB
-# The smaller of an expert's two matrices, a third of its bytes, lands in a block that the larger one freed.
+# MXFP4 experts are repacked while the originals are held, and land in freed blocks of other sizes, whose rest is lost.
+# vLLM logged 1.6 and 1.8 GiB as "reserved but unallocated" for gpt-oss-20b on two H100s and on one. How that grows with
+# the model is not known.
 _GAP_SHARE, _LARGEST_GAPS = 1 / 3, 2 * GIB
 _ENCODER_ERROR = 0.3
 
@@ -82,7 +84,8 @@ def profile(setup: Setup, options: Options, stage: Stage, device: Device) -> Pro
     collectives = _collectives(setup, capability) if working.has_fast_links(device) else 0
     scratch = 0 if device.vendor != "amd" else _INSTINCT_SCRATCH if working.is_instinct(device) else _RADEON_SCRATCH
     leaves_gaps = mxfp4 and capability == 90 and releases.LEAVES_GAPS <= release < releases.AVOIDS_GAPS
-    leaves_gaps = leaves_gaps and "expandable_segments:True" not in setup.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    allocator = setup.environ.get("PYTORCH_CUDA_ALLOC_CONF") or setup.environ.get("PYTORCH_ALLOC_CONF", "")
+    leaves_gaps = leaves_gaps and "expandable_segments:True" not in allocator
     padding = 0
     if mxfp4:
         width_tile = _ROCM_WIDTH_TILE if device.vendor == "amd" else _WIDTH_TILE

@@ -36,6 +36,13 @@ SYNTAX = Syntax(
         data-parallel-start-rank *-lb dpa dpb dpp dpn dpr dpe dph lora-modules lora-dtype max-cpu-loras
         fully-sharded-loras mm-processor-cache-* mm-shm-* disable-mm-preprocessor-cache disable-chunked-mm-input
         mm-encoder-attn-backend media-io-kwargs interleave-mm-strings enable-prompt-embeds enable-mm-embeds
+        model-impl worker-extension-cls io-processor-plugin renderer-num-workers pt-load-map-location
+        shuffle-safetensors-files enable-ep-weight-filter fail-on-environ-validation jit-monitor-* ray-workers-*
+        *-nvtx-tracing custom-histogram-buckets data-parallel-supervisor-port dp-supervisor-* dp-sync-interval
+        disable-nccl-for-dp-synchronization expert-placement-strategy dcp-comm-backend *-interleave-size
+        multi-step-stream-outputs max-num-scheduled-tokens prefix-cache-retention-interval kv-sharing-fast-prefill
+        kda-decode-backend sparse-indexer-topk-backend mamba-ssu-algorithm *-stochastic-rounding *-philox-rounds
+        lora-target-modules specialize-active-lora default-mm-loras mm-hasher-algorithm video-pruning-* anthropic-*
     """,
     adding="""
         kv-transfer-config ec-transfer-config weight-transfer-config enable-eplb eplb-* num-redundant-experts enable-dbo
