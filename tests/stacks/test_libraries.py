@@ -132,6 +132,8 @@ def test_zero_shares_out_the_state(stage, whole, shared):
 
 
 def test_offload_moves_the_state_to_the_host():
-    estimate = zero(stage=3, offload_optimizer={"device": "cpu"}, offload_param={"device": "cpu"})
+    # By default, gathered weights stay on the card if they are needed again within a billion others.
+    on_host = {"device": "cpu"}
+    estimate = zero(stage=3, offload_optimizer=on_host, offload_param=on_host, stage3_max_reuse_distance=0)
     assert estimate.tensor_peak_bytes < _WEIGHTS
     assert estimate.host_bytes > 16 * _WEIGHTS
