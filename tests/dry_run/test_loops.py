@@ -37,6 +37,11 @@ LATE = {
         "def main(step=0):\n while True:\n  for _ in range(100):\n   train()\n   step += 1\n"
         "   if step >= 10**7: return 2**18\nevaluate(main())"
     ),
+    "a schedule": "for epoch in range(90):\n for _ in range(10**5): train()\n if epoch in (30, 60): evaluate()",
+    "the end of a warm-up": (
+        "step = 0\nfor epoch in range(90):\n for _ in DataLoader(range(10**4)):\n  train()\n"
+        "  evaluate(1 if step < 10**5 else 2**18)\n  step += 1"
+    ),
     "the clock": (
         "import time\nstart = time.time()\nfor _ in range(10**7):\n train()\n if time.time() - start > 3600: evaluate()"
     ),

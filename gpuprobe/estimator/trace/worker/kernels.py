@@ -75,6 +75,14 @@ def _same_as_first(source: Any, *_: Any, **__: Any) -> Any:
     return torch.empty_like(source)
 
 
+def _norms(tensors: list[Any], order: Any = 2, dtype: Any = None) -> list[Any]:
+    return [tensor.new_empty((), dtype=dtype) for tensor in tensors]
+
+
+def _same_as_each(tensors: list[Any], *_: Any, **__: Any) -> list[Any]:
+    return list(map(torch.empty_like, tensors))
+
+
 # Where the meta kernel is missing, follows the CPU, or is slow enough to matter.
 LAYOUT_RULES: dict[str, Callable[..., Any]] = {
     "convolution": _convolution,
@@ -84,6 +92,8 @@ LAYOUT_RULES: dict[str, Callable[..., Any]] = {
     "native_layer_norm_backward": _layer_norm_backward,
     "_grouped_mm": _grouped_mm,
     "relu": _same_as_first,
+    "_foreach_norm": _norms,
+    **{f"_foreach_{name}": _same_as_each for name in ("sqrt", "neg", "abs", "sign", "reciprocal")},
 }
 
 

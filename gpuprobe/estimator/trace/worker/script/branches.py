@@ -13,6 +13,7 @@ from .loops import Loops
 _OPERATORS = {"Gt": operator.gt, "GtE": operator.ge, "Lt": operator.lt, "LtE": operator.le, "Eq": operator.eq}
 # A second time lets a rarer branch inside this one be seen to count.
 _MOST_TIMES = 2
+_LONGEST_SCHEDULE = 100
 _NOTABLE_BYTES = 2**24
 
 
@@ -111,6 +112,12 @@ class Branches:
 
     def compare(self, place: str, role: str, name: str, left: Any, right: Any) -> Any:
         """A comparison with a counter. Its role is "branch", "exit", "while" or "trim"."""
+        if name == "In":
+            is_schedule = (
+                type(left) is int and isinstance(right, (list, tuple, set)) and len(right) <= _LONGEST_SCHEDULE
+            )
+            later = [each for each in right if type(each) is int and each >= left] if is_schedule else []
+            return self.compare(place, role, "Eq", left, min(later)) if later else left in right
         result = _OPERATORS[name](left, right)
         kinds = {type(left), type(right)}
         if int not in kinds or not kinds <= {int, float} or not (found := self._look(place)):

@@ -17,6 +17,8 @@ from .session import Session
 
 # A list this short names different things to do, such as models or image sizes, and is run whole.
 _LONGEST_LIST = 16
+# A counter is left this far short of the script's own limit, so that some steps run there.
+_LAST_STEPS = 8
 _FOREVER = repeat(None)
 
 
@@ -41,6 +43,8 @@ class Loops:
         # Iterations of all loops together.
         self.iterations = 0
         self._source: Any = None
+        # A loop's place and a counter's name -> the loop around that, and the counter's first and latest values.
+        self._counters: dict[tuple[str, str], tuple[Loop, int, int]] = {}
         activity.in_inference_loop = lambda: bool(self.active) and self.active[-1].only_infers
 
     def begin(self, place: str, length: int | None, *, may_train: bool = False) -> Loop:
@@ -79,6 +83,26 @@ class Loops:
             return 1
         loop.counters = counters
         return 1 + (loop.leaps.pop() if loop.leaps else 0)
+
+    def catch_up(self, place: str, name: str, value: Any) -> int:
+        """What the `for` loop at `place` adds to a counter of steps, in the place of 1.
+
+        One that runs on from epoch to epoch is brought to where a full run would have it.
+        """
+        if len(self.active) < 2 or self.active[-1].place != place or type(value) is not int:
+            return 1
+        epochs, loop = self.active[-2:]
+        owner, first, expected = self._counters.get((place, name), (None, value, None))
+        if owner is not epochs:
+            first, expected = value, None
+        step = 1
+        if not loop.iterations and value == expected and loop.length and epochs.holds_training_loop:
+            true_value = first + epochs.iterations * loop.length
+            step += max(
+                0, min(true_value, first + self.step_limit - _LAST_STEPS if self.step_limit else true_value) - value
+            )
+        self._counters[place, name] = epochs, first, value + step
+        return step
 
     def _shortened(self, iterable: Any, source: Any, place: str, may_train: bool) -> Iterator[Any]:
         items = iter(iterable)

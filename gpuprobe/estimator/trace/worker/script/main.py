@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import importlib
-import importlib.util
 import json
 import os
 import runpy
@@ -19,17 +16,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from .. import sources
 from ..faults import Untraceable, describe
 from ..startup import import_torch, limit_time
-from .session import Session
+from .session import Session, Stopped
 
 if TYPE_CHECKING:
     from .loops import Loops
-
-# Steps in a loop that cannot be shortened, after which the script is stopped.
-_MOST_UNWATCHED_STEPS = 100
-
-
-class _Stopped(BaseException):
-    """Ends a script that has shown all that it can."""
 
 
 def run(request_file: str) -> NoReturn:
@@ -41,7 +31,9 @@ def run(request_file: str) -> NoReturn:
         session.enter("importing torch")
         torch = import_torch()
         build = {"torch": torch.__version__, "cuda": torch.version.cuda}
-        loops = _install(session)
+        from .setup import install
+
+        loops = install(session)
     except BaseException as error:
         traceback.print_exc()
         session.send("Failure", **describe(error, session.stage))
@@ -54,61 +46,6 @@ def run(request_file: str) -> NoReturn:
     os._exit(0)
 
 
-def _install(session: Session) -> Loops:
-    from ..cuda_shim import use_cuda_kernels
-    from . import (
-        cuda_api,
-        data_parallel,
-        detection,
-        eager,
-        exports,
-        generation,
-        guesses,
-        large_datasets,
-        placement,
-        rewrite,
-        trainers,
-    )
-    from .activity import Activity
-    from .device import ScriptDevice
-    from .loaders import Loaders
-    from .loops import Loops
-
-    session.device = ScriptDevice()
-    use_cuda_kernels()
-    cuda_api.install(session)
-    data_parallel.install()
-    eager.install(session)
-    exports.install()
-    detection.install(session)
-    guesses.install()
-    activity = Activity(session)
-    activity.install()
-    loops = Loops(session, activity)
-    activity.after_step = lambda: _stop_if_endless(session, loops)
-    loaders = Loaders(loops)
-    loaders.install()
-    trainers.install(loaders)
-    large_datasets.install(session)
-    generation.install(session)
-    placement.install(session.device)
-    for name in (".external", "..libraries", "..recipes"):
-        if importlib.util.find_spec(name, __package__):
-            importlib.import_module(name, __package__).install(session)
-    sources.watch()
-    rewrite.install(loops, session.request["target"] if session.request["kind"] == "module" else None)
-    gc.freeze()
-    gc.enable()
-    return loops
-
-
-def _stop_if_endless(session: Session, loops: Loops) -> None:
-    loops.unwatched_steps = 0 if loops.active else loops.unwatched_steps + 1
-    if loops.unwatched_steps > _MOST_UNWATCHED_STEPS:
-        session.leave_out("all that follows the training loop, which could not be shortened", only_adds=True)
-        raise _Stopped
-
-
 def _run_script(session: Session) -> dict[str, Any] | None:
     """Returns the fields of a `Failure` if the script does not end well."""
     session.enter("loading")
@@ -116,7 +53,7 @@ def _run_script(session: Session) -> dict[str, Any] | None:
         _execute(session.request)
         # As Python does at its end, this waits for the script's threads.
         threading._shutdown()  # type: ignore[attr-defined]
-    except _Stopped:
+    except Stopped:
         pass
     except SystemExit as ending:
         if ending.code == 1 and ending.__context__:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -88,7 +87,7 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
         named = kwargs.get("device")
         if named is None and default_device.CURRENT_DEVICE and func in default_device._device_constructors():
             named = default_device.CURRENT_DEVICE
-        if named is None or (target := self._target(named)) is UNNAMED:
+        if named is None or (target := self.target_of(named)) is UNNAMED:
             return self._run(func, args, kwargs, UNNAMED)
         result = self._run(func, args, {**kwargs, "device": _CPU}, target)
         # Such as `as_tensor`, which sees no reason to copy.
@@ -127,7 +126,7 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
     def _is_unknown(self, number: Any) -> bool:
         return isinstance(number, guesses.Guess) or (isinstance(number, _Tensor) and not self._device.known(number))
 
-    def _target(self, named: Any) -> Any:
+    def target_of(self, named: Any) -> Any:
         """The GPU or HOST that a device argument names, or UNNAMED for another kind, such as meta."""
         device = torch.device(*_named([named]))
         if device.type == "cuda":
@@ -149,7 +148,7 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
         if torch.nn.parameter.is_lazy(tensor):  # It has no shape to read yet.
             tensor = tensor.data
         named, dtype, _, memory_format = self._parse_to(*args, **kwargs)
-        target = UNNAMED if named is None else self._target(named)
+        target = UNNAMED if named is None else self.target_of(named)
         options = {"dtype": dtype, "copy": copy, **({"memory_format": memory_format} if memory_format else {})}
         if target is UNNAMED:
             return self._run(_Tensor.to, (tensor,), {**options, "device": named}, UNNAMED)
@@ -216,95 +215,3 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
 def _named(devices: Any) -> list[Any]:
     """A bare number names a GPU, which torch only accepts where it has one."""
     return [f"cuda:{each}" if type(each) is int else each for each in devices]
-
-
-def install(device: ScriptDevice) -> None:
-    """From here on, torch runs on `device`, in every thread."""
-    placement = Placement(device)
-    placement.__enter__()
-    device.__enter__()
-    _follow_threads(device, placement)
-    _follow_parameters(device)
-    _follow_storages(device)
-    _follow_wrappers(placement)
-    _follow_saved_tensors(placement)
-    # It scatters into an empty tensor, which would leave a packed sequence's order unknown.
-    torch.nn.utils.rnn.invert_permutation = lambda order: None if order is None else order.argsort()
-    _Tensor.record_stream = lambda tensor, stream: None
-
-
-def _follow_threads(device: ScriptDevice, placement: Placement) -> None:
-    """torch's modes belong to one thread."""
-    start = threading.Thread.start
-
-    def start_on_device(thread: Any) -> None:
-        run = thread.run
-
-        def run_on_device() -> None:
-            torch._C._push_on_torch_function_stack(placement)
-            torch._C._push_on_torch_dispatch_stack(device)
-            try:
-                run()
-            finally:
-                torch._C._pop_torch_dispatch_stack(None)
-                torch._C._pop_torch_function_stack()
-                del thread.run
-
-        thread.run = run_on_device
-        start(thread)
-
-    threading.Thread.start = start_on_device  # type: ignore[method-assign, assignment]
-
-
-def _follow_parameters(device: ScriptDevice) -> None:
-    new = torch.nn.Parameter.__new__
-
-    def new_weight(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
-        return new(cls, device.as_weight(data) if isinstance(data, _Tensor) else data, requires_grad)
-
-    torch.nn.Parameter.__new__ = staticmethod(new_weight)
-
-
-def _follow_storages(device: ScriptDevice) -> None:
-    """FSDP frees a tensor by resizing its storage to nothing. The address space stays, and the ledger is told."""
-    ledger, storage_class = device.ledger, torch.UntypedStorage
-    resize, nbytes = storage_class.resize_, storage_class.nbytes
-
-    def resize_block(storage: Any, size: int) -> Any:
-        if not (block := ledger.find_storage(storage)):
-            return resize(storage, size)
-        if size != block.nbytes:
-            block.known = False
-            ledger.move(block, block.gpu, size)
-        return storage
-
-    def size_of(storage: Any) -> int:
-        block = ledger.find_storage(storage) if storage.device.type == "cpu" else None
-        return int(block.nbytes if block else nbytes(storage))
-
-    storage_class.resize_ = resize_block
-    storage_class.nbytes = storage_class.size = storage_class.__len__ = size_of
-
-
-def _follow_saved_tensors(placement: Placement) -> None:
-    """Checkpointing and offloading are hooks that run inside an operation, and that ask where tensors are."""
-    push = torch._C._autograd._push_saved_tensors_default_hooks
-
-    def push_active(*hooks: Any) -> None:
-        push(*(placement.active()(hook) for hook in hooks))
-
-    torch._C._autograd._push_saved_tensors_default_hooks = push_active
-
-
-def _follow_wrappers(placement: Placement) -> None:
-    make = _Tensor._make_wrapper_subclass
-
-    def make_on_cpu(*args: Any, **kwargs: Any) -> Any:
-        gpu = placement._target(kwargs.get("device") or "cpu")
-        if gpu is HOST or gpu is UNNAMED:
-            return make(*args, **kwargs)
-        wrapper = make(*args, **{**kwargs, "device": _CPU})
-        wrapper._gpuprobe_gpu = gpu
-        return wrapper
-
-    _Tensor._make_wrapper_subclass = staticmethod(make_on_cpu)

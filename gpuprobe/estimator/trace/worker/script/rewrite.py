@@ -7,19 +7,23 @@ from __future__ import annotations
 
 import ast
 import builtins
+import copy
 import importlib.machinery
 import re
 import runpy
 import sys
 from collections.abc import Sequence
 from types import CodeType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..faults import is_own
 from . import guesses
 from .branches import Branches
 from .loops import Loops
 from .syntax import called_name, ends_loop, is_plain, limited_calls, within
+
+if TYPE_CHECKING:
+    from typing import TypeGuard
 
 _HOOKS = "__gpuprobe__"
 _BUILTINS = {"int", "float", "min", "max", "range"}
@@ -31,6 +35,7 @@ _ACCUMULATES = re.compile(r"acc|grad|micro|update|gas", re.IGNORECASE)
 _EVALUATES = re.compile(r"eval|valid|^test|generate")
 _CLOCK = re.compile(r"time|elapsed|perf_counter|monotonic|^now$")
 _TRIMS = {"pop", "popleft", "clear"}
+_STEP_COUNTER = re.compile(r"[\w.]*(step|iter|update|batches)\w*")
 _COUNTER = re.compile(r"step|iter|epoch|idx")
 # A decorator of these names compiles the function's bytecode, and would not know the hooks.
 _COMPILES = re.compile(r"jit|vectorize")
@@ -90,6 +95,12 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if may_train is not None:
             self._watch(node, may_train)
+        for counter in filter(_is_increment, node.body if may_train else ()):
+            name = ast.unparse(counter.target)
+            if _STEP_COUNTER.fullmatch(name):
+                value = copy.copy(counter.target)
+                value.ctx = ast.Load()
+                counter.value = ast.copy_location(_hook("catch_up", self._place(node.iter), name, value), counter)
         return node
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
@@ -121,7 +132,7 @@ class _Rewriter(ast.NodeTransformer):
             return node
         counters = [each for each in node.body if _is_increment(each)]
         for counter in counters:
-            counter.value = ast.copy_location(_hook("increment", self._place(node), len(counters)), counter)  # type: ignore[attr-defined]
+            counter.value = ast.copy_location(_hook("increment", self._place(node), len(counters)), counter)
         leave = ast.copy_location(ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Break()], []), node.test)
         iterations = _hook("repeat", self._place(node), may_train)
         return ast.copy_location(
@@ -156,7 +167,7 @@ class _Rewriter(ast.NodeTransformer):
             test.operand = self._remainder(test.operand, ast.Constant(0))
         elif isinstance(test, ast.Compare) and len(test.ops) == 1 and not _is_remainder(test.left):
             name = type(test.ops[0]).__name__
-            if name in ("Gt", "GtE", "Lt", "LtE", "Eq") and (self._counts(test) or role in ("trim", "while")):
+            if name in ("Gt", "GtE", "Lt", "LtE", "Eq", "In") and (self._counts(test) or role in ("trim", "while")):
                 place = f"{self._place(test)}:{test.col_offset}"
                 return ast.copy_location(_hook("compare", place, role, name, test.left, test.comparators[0]), test)
         return self._remainder(test, ast.Constant(0))
@@ -204,9 +215,8 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
 
-def _is_increment(node: ast.AST) -> bool:
-    is_sum = isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add)
-    return is_sum and isinstance(node.value, ast.Constant) and node.value.value == 1  # type: ignore[attr-defined]
+def _is_increment(node: ast.AST) -> TypeGuard[ast.AugAssign]:
+    return isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add) and getattr(node.value, "value", 0) == 1
 
 
 def _is_remainder(node: ast.AST) -> bool:
@@ -227,6 +237,7 @@ def install(loops: Loops, main_module: str | None) -> None:
         over=loops.over,
         repeat=loops.repeat,
         increment=loops.increment,
+        catch_up=loops.catch_up,
         note_source=loops.note_source,
         keep=loops.keepers.note,
         remainder=branches.remainder,

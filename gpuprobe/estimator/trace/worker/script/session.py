@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from .device import ScriptDevice
 
 
+class Stopped(BaseException):
+    """Ends a script that has shown all that it can."""
+
+
 class Session:
     # Set once torch is imported.
     device: ScriptDevice
