@@ -58,6 +58,7 @@ def zero(stage, **more):
         ([AXOLOTL | {"batch_size": 16}], {"batch_size": 2, "gradient_accumulation": 8}),
         ([TRAINER, {"per_device_train_batch_size": 5}], {"batch_size": 5}),
         # Sharding.
+        ([AXOLOTL | {"dp_shard_size": 4, "tensor_parallel_size": 2}], {"gpus": 8, "tensor_parallel": 2}),
         ([TRAINER | {"fsdp": "full_shard auto_wrap offload"}], {"offload": ("optimizer", "parameters")}),
         ([TRAINER | {"fsdp": "", "fsdp_config": {"min_num_params": 0}}], {"sharding": None}),
         ([TRAINER | {"fsdp": True, "fsdp_config": '{"reshard_after_forward": true}'}], {"sharding": "fsdp"}),

@@ -8,7 +8,9 @@ from gpuprobe.job.json_schema import job_schema
 from gpuprobe.job.reference import key_table, with_key_table
 from tests.support import ROOT
 
-JOBS = [path for path in sorted((ROOT / "examples").rglob("*.yaml")) if "from" not in path.parent.parts[-2:]]
+_EXAMPLES = {path: yaml.safe_load(path.read_text()) for path in sorted((ROOT / "examples").rglob("*.yaml"))}
+# The others are training configs.
+JOBS = [path for path, keys in _EXAMPLES.items() if keys.keys() & {"memory", "model", "from", "command"}]
 
 
 def test_the_published_schema_is_current():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from gpuprobe.job import values
@@ -34,6 +35,7 @@ _FUSED_KERNELS = (
     "lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "lora_embedding_kernel", "fused_attn_kernel",
     "flash_attn_fuse_mlp", "flash_attn_rms_norm",
 )  # fmt: skip
+_MESH = ("dp_shard_size", "dp_replicate_size", "tensor_parallel_size", "context_parallel_size")
 _ON_PAIRS = ("dpo", "ipo", "kto", "orpo", "simpo")
 
 
@@ -58,9 +60,7 @@ def read(section: Section, facts: Facts) -> None:
     common.read_checkpointing(section, facts)
     deepspeed.read_linked(section, facts, "deepspeed")
     fsdp.read_from_trainer(section, facts, config_enables=True)
-    if (ways := section.get("tensor_parallel_size", KEYS["tensor_parallel"].parse) or 1) > 1:
-        facts.put("tensor_parallel", ways, section, "tensor_parallel_size")
-        facts.default("gpus", ways, section, f"gpus {ways}, the fewest that tensor_parallel_size allows")
+    _read_parallelism(section, facts)
     facts.note("axolotl trains on every GPU it sees; give `gpus` for more than one", unless="gpus")
     account_for(section, facts, _HARMLESS)
 
@@ -73,6 +73,17 @@ def variables(environ: Mapping[str, str], torch: str | None) -> dict[str, str]:
     if reads_generic_variable(torch) and GENERIC_VARIABLE not in environ:
         return {GENERIC_VARIABLE: EXPANDABLE}
     return {} if CUDA_VARIABLE in environ else {CUDA_VARIABLE: f"{EXPANDABLE},roundup_power2_divisions:16"}
+
+
+def _read_parallelism(section: Section, facts: Facts) -> None:
+    """Its device mesh takes a GPU for each combination of the sizes."""
+    asked = set(section.asked)
+    sizes = {key: section.get(key, KEYS["gpus"].parse) or 1 for key in _MESH}
+    section.asked = asked | {"tensor_parallel_size"}  # The others are not modelled, and are reported as such.
+    if sizes["tensor_parallel_size"] > 1:
+        facts.put("tensor_parallel", sizes["tensor_parallel_size"], section, "tensor_parallel_size")
+    if 1 < (gpus := math.prod(sizes.values())) <= KEYS["gpus"].json_schema["maximum"]:
+        facts.default("gpus", gpus, section, f"gpus {gpus}, the fewest that the config's parallel sizes allow")
 
 
 def _read_sizes(section: Section, facts: Facts) -> None:
