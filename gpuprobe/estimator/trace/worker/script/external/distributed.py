@@ -89,16 +89,19 @@ def _fake_groups(session: Session) -> None:
 def _follow_reductions(device: Any) -> None:
     """The fake backend's all-reduce has no result, which DDP and its hooks wait for."""
 
-    def all_reduce(tensors: Any, group: Any, operation: Any, *_: Any) -> Any:
-        for tensor in tensors:
-            # Counts of samples and of ranks are summed, and then checked or used as sizes.
-            if operation.op() == int(dist.ReduceOp.SUM) and tensor.dtype != torch.bool and device.known(tensor):
-                tensor.mul_(dist.ProcessGroup.unbox(group).size())
+    def all_reduce(tensors: Any, *_: Any) -> Any:
         future: Any = torch.futures.Future()
         future.set_result(tensors)
         return tensors, torch._C._distributed_c10d._create_work_from_future(future).boxed()
 
     device.rules["c10d::allreduce_"] = all_reduce
+
+    @replaces(dist, "all_reduce")
+    def _(reduce: Any, tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, *args: Any, **kwargs: Any) -> Any:
+        # Counts of samples and of ranks are summed, and then checked or used as sizes.
+        if op == dist.ReduceOp.SUM and tensor.dtype != torch.bool and device.known(tensor):
+            tensor.detach().mul_(max(1, dist.get_world_size(group)))
+        return reduce(tensor, op, group, *args, **kwargs)
 
 
 def _fake_objects() -> None:
