@@ -234,3 +234,14 @@ def test_the_largest_of_a_scripts_commands_is_its_footprint(folder):
     estimate = api.estimate({"command": ["bash", "-c", script]}, gpu="T4")
     assert estimate.tensor_peak_bytes == 64 * 2**20
     assert estimate.unmodelled == ("gone.py, which the script also runs (gone.py: is not a file)",)
+
+
+def test_a_script_that_needs_every_prediction_gets_them(dry_run):
+    _, output = dry_run("""
+        import torch
+        model, rows = torch.nn.Linear(8, 2).cuda(), torch.randn(400, 8)
+        with torch.no_grad():
+            labels = torch.cat([model(batch.cuda()).argmax(1).cpu() for batch in torch.utils.data.DataLoader(rows, 4)])
+        print("table", list(torch.column_stack([rows, labels]).shape))
+    """)
+    assert "table [400, 9]" in output

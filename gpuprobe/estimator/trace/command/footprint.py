@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpuprobe.errors import CannotTellError, GpuprobeError
 from gpuprobe.estimator.trace.command import cache, series, settings
-from gpuprobe.estimator.trace.command.invocation import invocation_of
+from gpuprobe.estimator.trace.command.invocation import Invocation, invocation_of
 from gpuprobe.estimator.trace.command.report import footprint_of
 from gpuprobe.estimator.trace.command.settings import with_settings
 from gpuprobe.footprint import Footprint
@@ -24,6 +24,9 @@ Progress = Callable[[str], None]
 
 # A script's earlier Python commands are each a dry run of their own, so only the last few are sized.
 _MOST_EARLIER = 3
+# What code raises when it has fewer predictions than labels, and how many evaluations are run whole to give it them.
+_MISMATCHES = ("ValueError", "IndexError", "KeyError", "AssertionError", "RuntimeError")
+_MOST_WHOLE = 2
 # Keys that describe a model's training. A dry run takes these from the script.
 _DESCRIBING = (
     "precision", "quantization", "optimizer", "attention", "loss", "gradient_checkpointing", "lora", "sharding",
@@ -70,15 +73,27 @@ def footprint(
 def _result(job: Job, command: Command, device: Device, progress: Progress | None) -> cache.Result:
     invocation = invocation_of(job, command, device)
     if not (result := cache.load(invocation)):
-        from gpuprobe.estimator.trace.command.process import dry_run
-
         started = time.time()
         try:
-            result = dry_run(job, invocation, progress)
+            result = _run(job, invocation, progress)
         except CannotTellError as error:
             raise CannotTellError("; ".join((str(error), *command.notes))) from None
         cache.store(invocation, result, started)
     settings.remember_options(command, result.options)
+    return result
+
+
+def _run(job: Job, invocation: Invocation, progress: Progress | None) -> cache.Result:
+    """A script may fail for want of the predictions that were skipped. It is then run with that evaluation whole."""
+    from gpuprobe.estimator.trace.command.process import dry_run
+
+    result, whole = dry_run(job, invocation, progress), list[str]()
+    while (failure := result.run.failure) and failure.problem.startswith(_MISMATCHES) and len(whole) < _MOST_WHOLE:
+        if not result.run.last_evaluation:
+            break
+        whole.append(result.run.last_evaluation)
+        request = replace(invocation.request, options={**invocation.request.options, "whole_loops": whole})
+        result = dry_run(job, replace(invocation, request=request), progress)
     return result
 
 

@@ -81,7 +81,6 @@ def invocation_of(job: Job, command: Command, device: Device) -> Invocation:
             gpus=gpus,
             world_size=world_size,
             seconds=0,
-            options={"network": job.allow_network},
         ),
         folder=command.folder,
         environ=user_environ | _rank_variables(command, ranks, nodes, user_environ) | own,
