@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Mapping
-from email.utils import formatdate
 from http import HTTPStatus
 from typing import NamedTuple
+from wsgiref.handlers import format_date_time
 
 import h11
 
@@ -16,6 +17,9 @@ LARGEST_HEAD = 16 * KIB
 LARGEST_BODY = 64 * KIB
 MOST_HEADERS = 100
 PLAIN = "text/plain; charset=utf-8"
+
+_END_OF_HEAD = re.compile(rb"\n\r?\n")
+_TOO_LARGE = f"the headers are over the limit of {format_size(LARGEST_HEAD)} or {MOST_HEADERS} lines"
 
 
 class Request(NamedTuple):
@@ -47,8 +51,9 @@ class Exchange:
     """One request, and the response to it."""
 
     def __init__(self) -> None:
-        self._http = h11.Connection(h11.SERVER, max_incomplete_event_size=LARGEST_HEAD)
+        self._http = h11.Connection(h11.SERVER)
         self._request: Request | None = None
+        self._head = b""
         self._received = 0
         self.keep_alive = False
 
@@ -57,6 +62,8 @@ class Exchange:
         if not self._received and data.startswith(b"\x16"):
             raise RefusedError(400, "this port speaks HTTP, not HTTPS")
         self._received += len(data)
+        if self._request is None and not (data := self._from_whole_head(data)):
+            return None
         self._http.receive_data(data)
         try:
             while (event := self._http.next_event()) is not h11.NEED_DATA:
@@ -72,6 +79,16 @@ class Exchange:
             raise RefusedError(error.error_status_hint, f"the request cannot be read: {str(error)[:100]}") from None
         return None
 
+    def _from_whole_head(self, data: bytes) -> bytes:
+        """All that has come, once the head is whole. Hand-written probes often lack the Host that h11 demands."""
+        self._head = (self._head + data).lstrip(b"\r\n")
+        if (end := _END_OF_HEAD.search(self._head, max(0, len(self._head) - len(data) - 2))) is None:
+            if self._received > LARGEST_HEAD:
+                raise RefusedError(431, _TOO_LARGE)
+            return b""
+        has_host = b"\nhost:" in self._head[: end.start()].lower()
+        return self._head if has_host else self._head.replace(b"\n", b"\nHost:\r\n", 1)
+
     def interim_response(self) -> bytes:
         """`100 Continue` if the client waits for it before it sends the body, and otherwise nothing."""
         go_on = h11.InformationalResponse(status_code=100, headers=[], reason="Continue")
@@ -80,8 +97,9 @@ class Exchange:
     def write(self, response: Response, overrides: Mapping[str, str]) -> bytes:
         """The response's bytes, with the headers in `overrides` in place of any of the same name."""
         status, body = HTTPStatus(response.status), response.body
-        headers = {"Date": formatdate(usegmt=True), "Content-Type": response.content_type, "Cache-Control": "no-store"}
-        headers |= {"Content-Length": str(len(body)), **dict(response.headers), **overrides}
+        headers = {"Date": format_date_time(time.time()), "Content-Type": response.content_type}
+        headers |= {"Cache-Control": "no-store", "Content-Length": str(len(body))}
+        headers |= {**dict(response.headers), **overrides}
         headers |= {} if self.keep_alive else {"Connection": "close"}
         head = self._http.send(h11.Response(status_code=status, headers=list(headers.items()), reason=status.phrase))
         self.keep_alive &= b"\r\nConnection: close\r\n" not in head
@@ -90,9 +108,7 @@ class Exchange:
 
 def _accepted(head: h11.Request, size: int) -> Request:
     if size > LARGEST_HEAD or len(head.headers) > MOST_HEADERS:
-        raise RefusedError(
-            431, f"the headers are over the limit of {format_size(LARGEST_HEAD)} or {MOST_HEADERS} lines"
-        )
+        raise RefusedError(431, _TOO_LARGE)
     headers: dict[str, str] = {}
     for name, value in ((name.decode(), value.decode("latin-1")) for name, value in head.headers):
         headers[name] = f"{headers[name]}, {value}" if name in headers else value

@@ -22,7 +22,8 @@ def status_page(snapshot: Snapshot) -> Response:
     replay = (
         "" if snapshot.origin == "live" else '<p class="notice">Replayed from a file. These are not live readings.</p>'
     )
-    devices = "".join(_device(device) for device in snapshot.devices)
+    devices = "".join(map(_device, snapshot.devices))
+    divided = "".join(map(_divided_card, snapshot.cards))
     nothing = "<p>No device has a fresh reading. <code>gpuprobe doctor</code> says why.</p>"
     page = f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>gpuprobe on {host}</title>
@@ -31,6 +32,7 @@ def status_page(snapshot: Snapshot) -> Response:
 <header><h1>{host}</h1><p class="faint">gpuprobe {__version__} · read at {read}</p>
 <nav><a href="metrics">Metrics</a> <a href="api/v1/devices">JSON</a> <a href="readyz">Readiness</a></nav></header>
 <main>{replay}<h2>Devices</h2>{f'<div class="cards">{devices}</div>' if devices else nothing}
+{divided and f'<h2>Divided cards</h2><div class="cards">{divided}</div>'}
 <h2>Backends</h2><table>{"".join(map(_backend, snapshot.backends))}</table></main></html>
 """
     return Response(200, page.encode(), "text/html; charset=utf-8", (("Content-Security-Policy", _POLICY),))
@@ -66,6 +68,13 @@ def _device(device: Device) -> str:
         f'<p class="faint uuid">{_text(device.uuid)}</p>{_memory(device)}'
         f"<p>{' · '.join(_readings(device))}</p>"
         f"{''.join(map(_problem, problems))}{_processes(device)}</section>"
+    )
+
+
+def _divided_card(card: Device) -> str:
+    return (
+        f'<section><h3>GPU {card.index}</h3><p>{_text(card.name)}</p><p class="faint uuid">{_text(card.uuid)}</p>'
+        f"<p>{' · '.join(_readings(card))}</p></section>"
     )
 
 

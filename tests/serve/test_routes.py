@@ -124,6 +124,12 @@ def test_outside_text_stays_text_on_the_status_page():
     assert page.count("&lt;script&gt;&quot;") == 9
 
 
+def test_the_status_page_shows_a_divided_cards_sensors():
+    page = status_page(replace(HOST, cards=(replace(HOST.cards[0], temperature_celsius=83),))).body.decode()
+    assert "83 °C" in page.partition("Divided cards")[2]
+    assert "Divided cards" not in status_page(replace(HOST, cards=())).body.decode()
+
+
 def test_a_port_that_is_taken_is_an_error():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = gpuprobe("serve", "--listen", f"127.0.0.1:{taken.getsockname()[1]}", timeout=60)

@@ -102,6 +102,14 @@ def test_a_request_may_come_a_byte_at_a_time(start):
     assert reply(client) == (200, b"/abc")
 
 
+@pytest.mark.parametrize("start_of_line", [b"", b"\r\n"])
+def test_a_request_needs_no_host_and_may_follow_a_blank_line(start, start_of_line):
+    client = start().connect(start_of_line + b"GET /a HTTP/1.1\r\n\r\n")
+    assert reply(client) == (200, b"/a")
+    client.sendall(start_of_line + b"POST /b HTTP/1.1\r\nContent-Length: 7\r\n\r\n\nhost:c")
+    assert reply(client) == (200, b"/b\nhost:c")
+
+
 def test_a_client_that_asks_is_told_to_send_its_body(start):
     client = start().connect(b"POST /a HTTP/1.1\r\nHost: x\r\nContent-Length: 1\r\nExpect: 100-continue\r\n\r\n")
     assert client.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
@@ -117,7 +125,6 @@ def test_pipelining_gets_one_answer_and_a_close(start):
 
 REFUSED = {
     "no request": (b"hello\r\n\r\n", 400),
-    "no host": (b"GET / HTTP/1.1\r\n\r\n", 400),
     "TLS": (b"\x16\x03\x01\x02\x00", 400),
     "space before a colon": (b"GET / HTTP/1.1\r\nHost: x\r\nContent-Length : 1\r\n\r\n", 400),
     "negative length": (b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: -1\r\n\r\n", 400),
@@ -127,7 +134,7 @@ REFUSED = {
     "large body": (b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 8000000\r\n\r\n" + bytes(8_000_000), 413),
     "long header": (b"GET / HTTP/1.1\r\nHost: x\r\nA: " + b"a" * 100_000, 431),
     "many headers": (b"GET / HTTP/1.1\r\nHost: x\r\n" + b"A: b\r\n" * 101 + b"\r\n", 431),
-    "only blank lines": (b"\r\n" * 20_000, 400),
+    "only blank lines": (b"\r\n" * 20_000, 431),
 }
 
 
