@@ -6,6 +6,7 @@ structures are those of xe_drm.h and i915_drm.h in Linux. Integrated graphics ar
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import struct
@@ -42,6 +43,7 @@ _CONTEXT = Allowance(256 * 2**20, 256 * 2**20)
 _XE_QUERY, _XE_MEMORY_REGIONS, _I915_QUERY, _I915_MEMORY_REGIONS = 0xC0286440, 1, 0xC0106479, 4
 # Each driver's region is its class, its size, and what is used (xe) or unallocated (i915).
 _REGION, _DEVICE_MEMORY = struct.Struct("H6xQQ64x"), 1
+_NO_SUCH_QUERY = (errno.EINVAL, errno.ENOTTY, errno.EOPNOTSUPP)
 
 
 class Intel(Vendor):
@@ -184,6 +186,10 @@ def _memory(driver: str, node: str) -> list[Reading]:
         # Asked with no room, a driver gives the size of its answer.
         answer = array("B", bytes(_query(descriptor, driver, array("B"))))
         _query(descriptor, driver, answer)
+    except OSError as error:
+        if error.errno not in _NO_SUCH_QUERY:
+            raise
+        return [{"problems": ["its driver is too old to report its memory"]}]
     finally:
         os.close(descriptor)
     tiles: list[Reading] = []

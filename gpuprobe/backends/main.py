@@ -11,9 +11,9 @@ from gpuprobe.backends.base import AbsentError, DownError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import NoReturn
+    from typing import BinaryIO, NoReturn
 
-    from gpuprobe.backends.base import Reader, Reading
+    from gpuprobe.backends.base import Reader, Reading, Request
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _SIGKILL = 9
@@ -28,25 +28,46 @@ def main(backend: str, parent: int) -> NoReturn:
     os.dup2(2, 1)
     _stop_between_calls()
 
-    reader: Reader | None = None
+    readers: dict[str, Reader] = {}
     while header := requests.read(4):
         request = marshal.loads(requests.read(int.from_bytes(header, "little")))
-        reply: Reading
-        try:
-            reader = reader or __import__(f"gpuprobe.backends.{backend}", fromlist=["Reader"]).Reader(request)
-            reply = {"state": "up", **reader.answer(request)}
-        except AbsentError as error:
-            reply = {"state": "absent", "detail": str(error), "may_arrive": error.may_arrive}
-        except DownError as error:
-            reply = {"state": "down", "detail": str(error)}
-        except Exception as error:
-            reply = {"state": "down", "detail": f"{type(error).__name__}: {error}"}
-        data = marshal.dumps(reply)
-        replies.write(len(data).to_bytes(4, "little") + data)
-        replies.flush()
+        if request.get("backend", backend) != backend:
+            _answer_in_child(request, replies)
+            continue
+        _send(reply := _answer(backend, request, readers), replies)
         if reply["state"] != "up":
             break
     _leave()
+
+
+def _answer(backend: str, request: Request, readers: dict[str, Reader]) -> Reading:
+    try:
+        if backend not in readers:
+            readers[backend] = __import__(f"gpuprobe.backends.{backend}", fromlist=["Reader"]).Reader(request)
+        return {"state": "up", **readers[backend].answer(request)}
+    except AbsentError as error:
+        return {"state": "absent", "detail": str(error), "may_arrive": error.may_arrive}
+    except DownError as error:
+        return {"state": "down", "detail": str(error)}
+    except Exception as error:
+        return {"state": "down", "detail": f"{type(error).__name__}: {error}"}
+
+
+def _answer_in_child(request: Request, replies: BinaryIO) -> None:
+    """Answer for another backend. A fork is quicker than a new interpreter, and keeps that library out of this one."""
+    worker = os.getpid()
+    if not (child := os.fork()):
+        _die_with(worker)
+        _send(_answer(request["backend"], request, {}), replies)
+        _leave()
+    if os.waitpid(child, 0)[1]:
+        _send({"state": "down", "detail": "its worker crashed"}, replies)
+
+
+def _send(reply: Reading, replies: BinaryIO) -> None:
+    data = marshal.dumps(reply)
+    replies.write(len(data).to_bytes(4, "little") + data)
+    replies.flush()
 
 
 def _die_with(parent: int) -> None:
@@ -64,6 +85,8 @@ def _stop_between_calls() -> None:
     import _signal  # type: ignore[import-not-found]
 
     _signal.signal(_signal.SIGTERM, _leave)
+    # The program around the parent may ignore it, and then no child could be waited for.
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
 
 
 def _leave(*_: object) -> NoReturn:

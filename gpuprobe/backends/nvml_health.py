@@ -16,12 +16,19 @@ _REMAPPED_ROWS = [142, 143, 144, 145]
 _FABRIC_NOT_SUPPORTED, _FABRIC_COMPLETED = 0, 3
 # The health mask has two bits for each flag, of which 1 means true, and four for a mistake in the configuration.
 _DEGRADED_BANDWIDTH, _FABRIC_FAULTS, _CONFIGURATION, _CORRECT = 0, (2, 4, 6), 8, 1
+# The summary also covers the flags that newer drivers add.
+_SUMMARY_UNHEALTHY, _SUMMARY_LIMITED = 2, 3
 _FABRIC_CALLS = (
     ("nvmlDeviceGetGpuFabricInfoV", "c_nvmlGpuFabricInfo_v3_t"),
     ("nvmlDeviceGetGpuFabricInfoV", "c_nvmlGpuFabricInfo_v2_t"),
     ("nvmlDeviceGetGpuFabricInfo", "c_nvmlGpuFabricInfo_t"),
 )
-_NO_SUCH_SENSOR = (nv.NVML_ERROR_NOT_SUPPORTED, nv.NVML_ERROR_NO_PERMISSION, nv.NVML_ERROR_FUNCTION_NOT_FOUND)
+_NO_SUCH_SENSOR = (
+    nv.NVML_ERROR_INVALID_ARGUMENT,
+    nv.NVML_ERROR_NOT_SUPPORTED,
+    nv.NVML_ERROR_NO_PERMISSION,
+    nv.NVML_ERROR_FUNCTION_NOT_FOUND,
+)
 
 
 def ecc_errors(card: object) -> dict[str, int]:
@@ -66,11 +73,12 @@ def _fabric(card: object) -> dict[str, bool]:
     if info is None or info.state == _FABRIC_NOT_SUPPORTED:
         return {}
     registered = info.state == _FABRIC_COMPLETED and info.status in (nv.NVML_SUCCESS, nv.NVML_ERROR_NOT_SUPPORTED)
-    mask = getattr(info, "healthMask", 0)
+    mask, summary = getattr(info, "healthMask", 0), getattr(info, "healthSummary", 0)
+    flagged = any(mask >> at & 3 == 1 for at in _FABRIC_FAULTS) or mask >> _CONFIGURATION & 15 > _CORRECT
     return {
         "fabric_not_registered": not registered,
-        "fabric_unhealthy": any(mask >> at & 3 == 1 for at in _FABRIC_FAULTS) or mask >> _CONFIGURATION & 15 > _CORRECT,
-        "fabric_degraded": mask >> _DEGRADED_BANDWIDTH & 3 == 1,
+        "fabric_unhealthy": flagged or summary == _SUMMARY_UNHEALTHY,
+        "fabric_degraded": mask >> _DEGRADED_BANDWIDTH & 3 == 1 or summary == _SUMMARY_LIMITED,
     }
 
 

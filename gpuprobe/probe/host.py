@@ -86,12 +86,15 @@ class HostProbe:
 
     def _ask_cuda(self) -> None:
         """Find out whether CUDA starts. That is slow, so it is done once, and again only while it fails."""
-        libcuda, now = self._sources[LIBCUDA], time.monotonic()
+        nvml, libcuda, now = self._sources["nvml"], self._sources[LIBCUDA], time.monotonic()
         libcuda.advance()
         due = self._cuda_asked_at is None or (cuda_fails(libcuda) and now > self._cuda_asked_at + _CUDA_RETRY_SECONDS)
         if due and not libcuda.busy:
             self._cuda_asked_at = now
-            libcuda.ask({})
+            if nvml.resident and not nvml.busy and libcuda.gone:
+                libcuda.ask_through(nvml)
+            else:
+                libcuda.ask({})
 
     def _is_still_absent(self, source: Source) -> bool:
         """`run` reads ten times a second, and must not start a worker each time to find nothing."""

@@ -41,6 +41,7 @@ class Source:
         self._start_seconds = timeout
         self._worker: Worker | None = None
         self._answered_by: Worker | None = None
+        self._lender: Source | None = None
         self._request: dict[str, Any] = {}
         self._memory: object = None
         self._asked_at: float | None = None
@@ -96,11 +97,16 @@ class Source:
             except OSError as error:
                 self._conclude("down", f"its worker could not be started: {error.strerror}")
                 return
-            request = request | {"memory": self._memory}
+            request, self._lender = request | {"memory": self._memory}, None
         self._worker.send(request)
         self._asked_at = time.monotonic()
         self._deadline = self._asked_at + self.timeout
         self._give_up_at = self._asked_at + (self._start_seconds if self._starting else self.timeout)
+
+    def ask_through(self, lender: Source) -> None:
+        """Ask through another's idle worker. It goes back with the answer, and is stopped if none comes."""
+        self._worker, lender._worker, self._lender = lender._worker, None, lender
+        self.ask({"backend": self.name})
 
     def advance(self) -> bool:
         """Handle the worker's reply, its exit or a missed deadline. True if the state or the reading changed."""
@@ -127,6 +133,8 @@ class Source:
         return overdue
 
     def _answered(self, reply: dict[str, Any], seconds: float) -> bool:
+        if self._lender:
+            self._lender._worker, self._worker, self._lender = self._worker, None, None
         if reply["state"] != "up":
             self._conclude(reply["state"], reply["detail"], reply)
             return True

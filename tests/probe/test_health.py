@@ -1,19 +1,21 @@
 """Cards that answer, and still should get no job or need attention."""
 
 import json
+import signal
 import subprocess
 
+import psutil
 import pytest
 
 from gpuprobe.probe.health import fixes
-from gpuprobe.probe.host import probe_host
+from gpuprobe.probe.host import HostProbe, probe_host
 from gpuprobe.probe.monitor import Monitor
 from tests.probe.helpers import PATIENT, seen_in
 from tests.rigs import rocm as amd
 from tests.rigs.nvml import NOT_SUPPORTED, UNKNOWN, NvmlRig, card, mig_slice
 from tests.support import GPUPROBE, eventually, gpuprobe_json
 
-COMPLETED = 3
+INVALID_ARGUMENT, COMPLETED = 2, 3
 # A card's state -> the conditions that hold, and whether it can take work.
 STATES = [
     ({"fabric_state": 1}, ["fabric_not_registered"], False),
@@ -23,12 +25,16 @@ STATES = [
     ({"fabric_state": COMPLETED, "fabric_mask": 0x19A}, ["fabric_unhealthy"], False),
     ({"fabric_state": COMPLETED, "fabric_mask": 0x4AA}, ["fabric_unhealthy"], False),
     ({"fabric_state": COMPLETED, "fabric_mask": 0x1A9}, ["fabric_degraded"], True),
+    ({"fabric_state": COMPLETED, "fabric_summary": 1}, [], True),
+    ({"fabric_state": COMPLETED, "fabric_summary": 2}, ["fabric_unhealthy"], False),
+    ({"fabric_state": COMPLETED, "fabric_summary": 3}, ["fabric_degraded"], True),
     ({"remap_pending": 1}, ["row_remap_pending"], True),
     ({"remap_failed": 1, "slices": [mig_slice(0)]}, ["row_remap_failed"], False),
     ({"retirement_pending": 1, "ecc_corrected": None, "ecc_uncorrected": None}, ["page_retirement_pending"], False),
     ({"sram_exceeded": 1}, ["sram_threshold_exceeded"], False),
     ({"sensor_error": UNKNOWN}, ["sensors_failed"], False),
     ({"sensor_error": NOT_SUPPORTED}, [], True),
+    ({"sensor_error": INVALID_ARGUMENT}, [], True),
     ({"recovery_action": 2}, ["reboot_required"], False),
 ]
 
@@ -69,6 +75,31 @@ def test_no_job_fits_while_cuda_cannot_start(tmp_path, use_env, job, error, fix)
     status, verdict = gpuprobe_json("preflight", job)
     assert (status, verdict["reasons"][0]["code"]) == (1, "unhealthy")
     assert fix in gpuprobe_json("doctor", "--backends", "nvml")[1]["findings"][1]["fix"]
+
+
+@pytest.mark.parametrize(("error", "source"), [(0, "libcuda"), (-signal.SIGKILL, "documented for sm_80")])
+def test_libcuda_leaves_nvmls_worker_as_it_was(tmp_path, use_env, error, source):
+    rig = NvmlRig(tmp_path, 1, libcuda=True)
+    rig.set_driver(cuda_error=error)
+    use_env(rig.env)
+    others = set(psutil.Process().children())
+    with HostProbe(["nvml"], PATIENT) as probe:
+        probe.prefetch()
+        workers = set(psutil.Process().children()) - others
+        for _ in range(2):
+            (device,) = probe.snapshot().devices
+            assert (device.healthy, device.limits["cuda"].source) == (True, source)
+        assert workers & set(psutil.Process().children())
+
+
+def test_a_libcuda_that_hangs_costs_only_its_limits(tmp_path, use_env):
+    rig = NvmlRig(tmp_path, 1, libcuda=True)
+    rig.set_driver(cuda_error=-signal.SIGSTOP)
+    use_env(rig.env)
+    with HostProbe(["nvml"], 2) as probe:
+        eventually(lambda: probe.snapshot().devices)
+        rig.set(0, free=1)
+        eventually(lambda: [(each.healthy, each.free_bytes) for each in probe.snapshot().devices] == [(True, 1)])
 
 
 def test_a_monitor_sees_the_fabric_manager_come_back(tmp_path, use_env):

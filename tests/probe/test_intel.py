@@ -45,6 +45,14 @@ def test_hidden_use_is_unknown_a_failed_driver_is_a_fault_and_a_closed_card_is_l
     assert backend(snapshot, "intel").detail == "no permission to use 1 of 3 cards"
 
 
+@pytest.mark.parametrize("driver", ["xe", "i915"])
+def test_a_driver_without_the_query_loses_only_the_memory(intel, driver):
+    intel.add("0000:03:00.0", A770, driver, [], {"hwmon/hwmon3/energy1_input": 10**6})
+    intel.nodes[0].write_bytes(b"0")
+    (device,) = seen_in(intel).devices
+    assert (device.up, device.healthy, device.free_bytes, device.energy_joules) == (True, None, None, 1)
+
+
 def test_a_job_is_placed_on_a_tile_through_the_mask(intel, tmp_path):
     intel.add("0000:3a:00.0", MAX_1550, "i915", [(64 * GIB, 60 * GIB), (64 * GIB, GIB)])
     (tmp_path / "job.yaml").write_text("memory: 30GiB")

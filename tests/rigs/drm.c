@@ -12,11 +12,11 @@ struct xe_query { uint64_t extensions; uint32_t query, size; uint64_t data, rese
 struct i915_item { uint64_t query; int32_t length; uint32_t flags; uint64_t data; };
 struct i915_query { uint32_t count, flags; uint64_t items; };
 
-/* The answer's size. An empty file is a driver that has failed. */
+/* The answer's size. An empty file is a driver that has failed, and one byte is one that lacks the query. */
 static int answer(int descriptor, uint32_t room, uint64_t data) {
     int size = lseek(descriptor, 0, SEEK_END);
     if (!size) return -ECANCELED;
-    if (room && room != size) return -EINVAL;
+    if (size == 1 || (room && room != size)) return -EINVAL;
     return room ? pread(descriptor, (void *)data, size, 0) : size;
 }
 

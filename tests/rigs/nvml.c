@@ -29,7 +29,8 @@ enum {
     ECC_UNCORRECTED, RECOVERY_ACTION, REMAP_FAILED, GPU_INSTANCE,
     SENSOR_ERROR, REMAP_PENDING, REMAPPED_CORRECTABLE, REMAPPED_UNCORRECTABLE, RETIREMENT_PENDING, SRAM_EXCEEDED,
     FABRIC_STATE, FABRIC_STATUS, FABRIC_MASK, MEMORY_TEMPERATURE, ENCODER, DECODER, PCIE_WIDTH, PCIE_REPLAYS,
-    PCIE_KIB, NVLINKS, NVLINKS_DOWN, NVLINK_ERRORS, NVLINK_KIB, GPM, NUMA_NODE, PROCESS_UTILIZATION, NUMBERS
+    PCIE_KIB, NVLINKS, NVLINKS_DOWN, NVLINK_ERRORS, NVLINK_KIB, GPM, NUMA_NODE, PROCESS_UTILIZATION,
+    FABRIC_SUMMARY, NUMBERS
 };
 
 typedef unsigned long long u64;
@@ -359,7 +360,9 @@ nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldV
 /* As driver 570 does, it knows the structure's second version and not its third. */
 nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV_t *out) {
     CARD;
-    if (out->version != nvmlGpuFabricInfo_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    if (out->version == nvmlGpuFabricInfo_v3 && device->number[FABRIC_SUMMARY] != -1)
+        ((nvmlGpuFabricInfo_v3_t *)out)->healthSummary = device->number[FABRIC_SUMMARY];
+    else if (out->version != nvmlGpuFabricInfo_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
     GIVE(FABRIC_STATE, &out->state); GIVE(FABRIC_STATUS, &out->status); GIVE(FABRIC_MASK, &out->healthMask);
     return 0;
 }
@@ -405,7 +408,11 @@ nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *query) {
 #endif
 
 /* libcuda numbers the cards backwards here, since its order need not be NVML's. */
-int cuInit(unsigned flags) { ENTER; return init_error || getenv("CUDA_VISIBLE_DEVICES") ? 100 : cuda_error; }
+int cuInit(unsigned flags) {
+    ENTER;
+    if (cuda_error < 0) raise(-cuda_error);
+    return init_error || getenv("CUDA_VISIBLE_DEVICES") ? 100 : cuda_error;
+}
 int cuDeviceGetCount(int *out) { *out = card_count; return 0; }
 int cuDeviceGet(int *out, int ordinal) { *out = card_count - 1 - ordinal; return 0; }
 int cuDeviceTotalMem_v2(size_t *out, int card) { *out = devices[card].number[TOTAL] - devices[card].number[RESERVED]; return 0; }

@@ -30,7 +30,7 @@ NUMBERS = (
     ),
     *("fabric_state", "fabric_status", "fabric_mask", "memory_temperature", "encoder", "decoder", "pcie_width"),
     *("pcie_replays", "pcie_kib", "nvlinks", "nvlinks_down", "nvlink_errors", "nvlink_kib", "gpm"),
-    *("numa_node", "process_utilization"),
+    *("numa_node", "process_utilization", "fabric_summary"),
 )
 
 
@@ -74,6 +74,8 @@ class Card:
     fabric_state: int = 0
     fabric_status: int = 0
     fabric_mask: int = 0
+    # Only version 3 of the structure has it.
+    fabric_summary: int | None = None
     memory_temperature: int | None = 40
     encoder: int | None = 0
     decoder: int | None = 0
@@ -153,7 +155,10 @@ class NvmlRig:
         self.save()
 
     def set_driver(self, *, hang=False, crash=False, init_error=0, init_seconds=0.0, drift=False, cuda_error=0) -> None:
-        """With no arguments, a healthy driver. With `drift`, sensors change from one reading to the next."""
+        """With no arguments, a healthy driver. With `drift`, sensors change from one reading to the next.
+
+        A negative `cuda_error` is a signal that cuInit raises.
+        """
         self._driver = [hang, crash, init_error, init_seconds * 1000, drift, cuda_error]
         self.save()
 
