@@ -25,8 +25,17 @@ _CLOSED = (
     f' or (gpuprobe_compute_mode{{mode="exclusive_process"}} == 1 unless {_SAME_GPU} gpuprobe_exclusive_taken == 0)'
 )
 _OPEN = f"({_of('memory_available_bytes', 'instance, uuid')} unless {_SAME_GPU} ({_CLOSED}))"
+# A lease is counted on its own device alone, even where others share the memory.
+_LEASED = f"sum({_of('memory_leased_bytes')})"
 _IDLE = "max_over_time(gpuprobe_utilization_ratio[15m]) < 0.02"
 _IDLE_TENANTS = f"gpuprobe_tenant_memory_bytes and {_SAME_GPU} ({_IDLE}) and {_SAME_GPU} {_GPUS}"
+
+
+def _memory_sum(sizes: str) -> str:
+    """The sum over devices, in which those of one memory group count once."""
+    own = f'label_replace(group by (instance, uuid, memory_group) ({_GPUS}), "memory", "$1", "uuid", "(.*)")'
+    shared = f'label_replace({own}, "memory", "$1", "memory_group", "(.+)")'
+    return f"sum(max by (instance, memory) ({sizes} * {_SAME_GPU} group_left (memory) {shared}))"
 
 
 def _power(metric: str) -> str:
@@ -61,10 +70,18 @@ def build() -> Dashboard:
             width=12,
         ),
         figure(
-            "Available", "Free and not leased, on GPUs that take work.", {"": f"sum({_OPEN})"}, units.BytesIEC, width=4
+            "Available",
+            "Free and not leased, on GPUs that take work.",
+            {"": _memory_sum(_OPEN)},
+            units.BytesIEC,
+            width=4,
         ),
         figure(
-            "Leased", "Promised to running jobs.", {"": f"sum({_of('memory_leased_bytes')})"}, units.BytesIEC, width=4
+            "Leased",
+            "Promised to running jobs.",
+            {"": _LEASED},
+            units.BytesIEC,
+            width=4,
         ),
         figure(
             "Held by idle processes",
@@ -131,7 +148,8 @@ def build() -> Dashboard:
         graph(
             "Memory",
             "Summed over the chosen GPUs.",
-            {part: f"sum({_of(f'memory_{part}_bytes')})" for part in ("total", "used", "leased", "available")},
+            {part: _memory_sum(_of(f"memory_{part}_bytes")) for part in ("total", "used", "available")}
+            | {"leased": _LEASED},
             units.BytesIEC,
             width=8,
         ),

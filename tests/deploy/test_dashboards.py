@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.deploy.shipped import dashboard, panels
+from tests.deploy.shipped import dashboard, panels, succeed
 from tests.support import ROOT, need_program
 
 units = pytest.importorskip("grafana_foundation_sdk.models.units", reason="grafana-foundation-sdk needs Python 3.11")
@@ -77,6 +77,22 @@ def shown_unit(panel, target):
     heading = panel["transformations"][-1]["options"]["renameByName"].get(f"Value #{target['refId']}")
     styles = [each["properties"] for each in panel["fieldConfig"]["overrides"] if each["matcher"]["options"] == heading]
     return next((each["value"] for each in itertools.chain(*styles) if each["id"] == "unit"), units.NoUnit)
+
+
+def test_the_fleets_sums_count_shared_memory_once(tmp_path):
+    series = []
+    for uuid, group, size in (("a", "card/1", 40), ("b", "card/1", 40), ("c", "", 2), ("d", "", 1)):
+        labels = f'instance="host", uuid="{uuid}", gpu="0"'
+        series.append({"series": f'gpuprobe_device_info{{{labels}, memory_group="{group}"}}', "values": "1"})
+        for part in ("total", "used", "leased", "available"):
+            series.append({"series": f"gpuprobe_memory_{part}_bytes{{{labels}}}", "values": str(size)})
+    sums = (panel for panel in panels("fleet") if panel["title"] in ("Available", "Leased", "Memory"))
+    queries = [re.sub(r"\$(host|model)", ".*", target["expr"]) for panel in sums for target in panel["targets"]]
+    assert len(queries) == 6
+    checks = [{"expr": query, "exp_samples": [{"value": 83 if "leased" in query else 43}]} for query in queries]
+    test = {"interval": "1m", "input_series": series, "promql_expr_test": checks}
+    (tmp_path / "test.json").write_text(json.dumps({"tests": [test]}))
+    assert "SUCCESS" in succeed(need_program("promtool", "prometheus"), "test", "rules", tmp_path / "test.json")
 
 
 @each_dashboard
