@@ -24,6 +24,10 @@ _SOURCE_SUFFIXES = (*_NAMED_SUFFIXES, ".json", ".jsonnet", ".gin", ".cfg", ".ini
 # Data can be large, and a change in the samples nearly always changes its size.
 _DATA_SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".gguf")
 _MOST_FILES = 500
+# A relative path that may be a file of settings, or `@FILE`, which holds more arguments.
+_MENTION = re.compile(
+    rb"(?<![\w./-])(?:(?<=@)[\w./-]+|[\w.][\w./-]*\.(?:json|ya?ml|toml|txt|xml|cfg|conf|ini|gin|args|flags))(?![\w./-])"
+)
 # These differ from launch to launch, and change nothing in what a job allocates.
 _PLACEMENT_VARIABLES = re.compile(r"SLURM_|MASTER_|SSH_|WANDB_|.*(VISIBLE_DEVICES|DEVICE_ORDER)|(OLD)?PWD|PATH")
 # These keys change nothing in what the job allocates. The command has a digest of its own.
@@ -57,6 +61,22 @@ def command_digest(words: Sequence[str]) -> str:
     for path in named:
         contents.pop(os.path.abspath(path), None)
     return _digest([folder, *words, *map(_content, named), *sorted(contents.items()), *sorted(variables.items())])
+
+
+def last_edit(words: Sequence[str]) -> float:
+    """When a file last changed that the command may read, and whose content its digest lacks.
+
+    The digest must leave these out, since the command may as well be what writes them.
+    """
+    contents = _inputs(words)[0]
+    sources = {path: content for path, content in contents.items() if isinstance(content, bytes)}
+    paths = set(contents)
+    for source, text in (sources | {"": os.fsencode(" ".join(words))}).items():
+        names = set(map(os.fsdecode, _MENTION.findall(text)))
+        paths.update(os.path.join(base, name) for base in ("", os.path.dirname(source)) for name in names)
+    covered = {path for path, content in sources.items() if len(content) < MIB}
+    edited = (path for path in paths if os.path.isfile(path) and os.path.abspath(path) not in covered)
+    return max(map(os.path.getmtime, edited), default=0)
 
 
 def _inputs(words: Sequence[str]) -> tuple[dict[str, bytes | int | None], dict[str, str]]:

@@ -32,20 +32,27 @@ def corrector(job: Job) -> Callable[[Estimate, Device], Estimate] | None:
     if not os.path.exists(history_path()):
         return None
     from gpuprobe.launch.history import read_history
-    from gpuprobe.launch.identity import command_digest, job_digest
+    from gpuprobe.launch.identity import command_digest, job_digest, last_edit
 
     try:
         runs = read_history(job_digest(job)).runs
+        edited = last_edit(job.command) if runs and job.command else 0
     except OSError:
         return None
     command = command_digest(job.command) if runs and job.command else None
     runs_here = [run for run in runs if run.gpus == (job.gpus or 1) and command in (None, run.command)]
     conclusive = [run for run in runs_here if run.outcome in ("finished", "out_of_memory")]
-    return partial(_corrected, job, conclusive, max(run.peak_bytes or 0 for run in runs)) if conclusive else None
+    highest = max((run.peak_bytes or 0 for run in runs), default=0)
+    return partial(_corrected, job, conclusive, highest, edited) if conclusive else None
 
 
-def _corrected(job: Job, conclusive: Sequence[Run], highest: int, estimate: Estimate, device: Device) -> Estimate:
-    """`highest` is the largest peak of any run of the job, whatever its command, card and outcome."""
+def _corrected(
+    job: Job, conclusive: Sequence[Run], highest: int, edited: float, estimate: Estimate, device: Device
+) -> Estimate:
+    """`highest` is the largest peak of any run of the job, whatever its command, card and outcome.
+
+    `edited` is when a file that the command may read last changed.
+    """
     if estimate.serving:  # Its cache fills whatever is left, so neither a peak nor a failure tells its need.
         return estimate
     runs = [run for run in conclusive if run.parameters == estimate.parameters and _same_kind(run, device)]
@@ -58,7 +65,8 @@ def _corrected(job: Job, conclusive: Sequence[Run], highest: int, estimate: Esti
         note = f"history: one of its commands finished on this kind of card with a peak of {format_size(max(peaks))}"
         return replace(estimate, assumptions=(*estimate.assumptions, f"{note}; name it after -- to have that count"))
     # A changed estimate means that a file behind the job has changed, and perhaps its need with it.
-    unchanged = any(run.outcome == "finished" and run.estimated_bytes == estimate.required_bytes for run in runs)
+    current = (run for run in runs if run.outcome == "finished" and run.time + run.seconds >= edited)
+    unchanged = any(run.estimated_bytes == estimate.required_bytes for run in current)
     enough = max(round(highest * (1 + SPIKE_ALLOWANCE)), too_little + _PAGE)
     # Another node's ranks may hold more than those that were sampled here.
     may_lower = job.memory is None and not estimate.unmodelled and (job.nodes or 1) == 1

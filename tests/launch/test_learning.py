@@ -163,6 +163,18 @@ def test_a_need_is_never_lowered_below_a_peak_that_the_job_reached(stage, estima
     assert "another run reached 38.00 GiB" in notes(preflight())
 
 
+def test_a_need_is_not_lowered_once_a_file_that_the_script_mentions_has_changed(stage, estimated):
+    command = [*PUPPET, "train.py", "@more"]
+    Path("train.py").write_text("open('conf/model.json'); open('metrics.json', 'w')")
+    Path("conf").mkdir()
+    for name in ("conf/model.json", "more"):
+        Path(name).write_text("1")
+        stage.measured(10, command=command, ending="echo 1 > metrics.json; exit")
+        assert need(command=command) == 11
+        Path(name).write_text("64")
+        assert need(command=command) == estimated
+
+
 def test_a_traceback_behind_a_status_of_0_is_a_failure(stage, estimated):
     stage.measured(5, ending="(echo 'Traceback (most recent call last):'; echo 'MyError: no'; false) 2>&1 | cat; exit")
     assert (outcomes(), need()) == (["failed"], estimated)
