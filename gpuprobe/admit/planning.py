@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import asdict, replace
 
 from gpuprobe.admit.catalogue import host_of, what_if
-from gpuprobe.admit.placement import Policy, Question, fit_host, unsized
+from gpuprobe.admit.need import HISTORY, estimate_on
+from gpuprobe.admit.placement import Correct, Policy, Question, fit_host, unsized
 from gpuprobe.admit.remedies import Settings
 from gpuprobe.admit.scale_out import GPUS_PER_HOST, fewest_gpus
 from gpuprobe.admit.search import Search, Variants
@@ -18,6 +19,7 @@ from gpuprobe.errors import CannotTellError, InputError
 from gpuprobe.footprint import Footprint
 from gpuprobe.job.spec import Job
 from gpuprobe.snapshot import Device, HostMemory, Snapshot
+from gpuprobe.units import format_size
 
 COMMON_CARDS = ("RTX 4090", "RTX 5090", "L4", "L40S", "A100-80GB", "H100", "H200", "MI300X")
 # Every figure of a command costs dry runs, so its table is shorter.
@@ -32,8 +34,12 @@ def plan_job(
     ram: HostMemory | None,
     policy: Policy,
     progress: Progress | None,
+    corrector: Callable[[Job], Correct | None] = lambda _: None,
 ) -> CapacityPlan:
-    """The cards are those named, or else the host's, or else common ones. Raises CannotTellError."""
+    """The cards are those named, or else the host's, or else common ones. Raises CannotTellError.
+
+    `corrector` gives what the history of a job's runs says of its estimate.
+    """
     kinds = _kinds_on(job, host, policy) if host else []
     notes = ["this host's cards are judged by what is free now on the emptiest of each kind"] if kinds else []
     ram = ram or (host.host_memory if host and kinds else None)
@@ -45,8 +51,14 @@ def plan_job(
     variants = Variants(job, footprint, first, progress)
     if variants.slow and not (names or notes):
         kinds = [kind for kind in kinds if kind[0].name in _FEW_CARDS]
-    cards = tuple(_plan_card(variants, device, count, ram, strict=policy.strict) for device, count in kinds)
+    question = Question(job, footprint, Policy(strict=policy.strict), corrector(job), {})
+    cards = tuple(_plan_card(variants, question, device, count, ram) for device, count in kinds)
     warnings = [*job.warnings, *footprint.warnings]
+    for device, _ in kinds:
+        if missed := _missed_bytes(question, device):
+            warnings.append(
+                f"it has run out of memory on {device.name}, so each need there has {format_size(missed)} added"
+            )
     if footprint.host_bytes and ram is None:
         warnings.append("the job needs host RAM too, which these figures leave out; --host-memory SIZE counts it")
     if job.trains and "sharding" in variants.keys and not all(card.min_gpus for card in cards):
@@ -80,19 +92,26 @@ def _kinds_on(job: Job, host: Snapshot, policy: Policy) -> list[tuple[Device, in
     return [(devices[0], len(devices)) for devices in kinds.values()]
 
 
-def _plan_card(variants: Variants, device: Device, count: int, ram: HostMemory | None, *, strict: bool) -> CardPlan:
+def _missed_bytes(question: Question, device: Device) -> int:
+    """By how much a run on this kind of card showed the estimate to be too low."""
+    if question.correct is None:
+        return 0
+    estimate = estimate_on(question.footprint, device, question.job.runtime or device.native_runtime)
+    return question.correct(estimate, device).breakdown.get(HISTORY, 0)
+
+
+def _plan_card(variants: Variants, question: Question, device: Device, count: int, ram: HostMemory | None) -> CardPlan:
     """`count` is how many such cards a host is known to hold."""
     job = variants.job
 
     def hosts_for(changed: Job) -> Sequence[Snapshot]:
         return [host_of(device, changed.gpus or 1, ram)]
 
-    search = Search(variants, Question(job, variants.footprint, Policy(strict=strict), None, {}), device, hosts_for)
+    search = Search(variants, question, device, hosts_for, missed_bytes=_missed_bytes(question, device))
     limits = asdict(_limits(search, {}))
     # The slices of a card cannot be joined.
-    layout = fewest_gpus(
-        search, max(count, job.gpus or 1, GPUS_PER_HOST), at_most=1 if device.parent_uuid else math.inf
-    )
+    most = 1 if device.parent_uuid else math.inf
+    layout = fewest_gpus(search, max(count, job.gpus or 1, GPUS_PER_HOST), at_most=most, every_split=True)
     if layout is None:
         return CardPlan(name=device.name, free_bytes=device.available_bytes, **limits)
     changed = variants.changed(layout.settings)

@@ -14,7 +14,7 @@ from gpuprobe.job.spec import Job
 GPUS_PER_HOST = 8
 _MOST_HOSTS_TRAINING, _MOST_HOSTS_SERVING = 512, 16
 # Mildest first: each later one sends more between the cards.
-_SHARDINGS = ("ddp", "zero1", "zero2", "fsdp")
+_SHARDINGS = ("ddp", "zero1", "zero2", "fsdp", "zero3")
 _NAMES = {"ddp": "DDP", "zero1": "ZeRO 1", "zero2": "ZeRO 2", "zero3": "ZeRO 3", "fsdp": "FSDP"}
 # When twice the cards save less than this share of the need, more will not help.
 _LEAST_GAIN = 0.002
@@ -38,11 +38,18 @@ class Layout(NamedTuple):
 
 
 def fewest_gpus(
-    search: Search, per_host: int, *, more_than: int = 0, at_most: float = math.inf, others: Settings | None = None
+    search: Search,
+    per_host: int,
+    *,
+    more_than: int = 0,
+    at_most: float = math.inf,
+    others: Settings | None = None,
+    every_split: bool = False,
 ) -> Layout | None:
     """Counts go up by one GPU within a host, and then by whole hosts. None when no count fits.
 
-    `others` are further changes to the job, which become part of the layout's settings.
+    `others` are further changes to the job, which become part of the layout's settings. The count is found
+    with one strong sharding, unless `every_split` is set: another may need fewer cards, as its buffers differ.
     """
     job = search.variants.job
     if "gpus" not in search.variants.keys:
@@ -51,20 +58,27 @@ def fewest_gpus(
     most_hosts = _MOST_HOSTS_TRAINING if job.trains and not search.variants.slow else _MOST_HOSTS_SERVING
     shapes = [(gpus, 1) for gpus in range(1, per_host + 1)] + [(per_host, n) for n in range(2, most_hosts + 1)]
     shapes = [(gpus, nodes) for gpus, nodes in shapes if more_than < gpus * nodes <= at_most]
-    if (shape := _first_fitting(search, shapes, others or {})) is None:
+    others = others or {}
+    shape = _first_fitting(search, shapes, others, _NAMES["fsdp"])
+    for split in _NAMES.values() if every_split and "sharding" in search.variants.keys else ():
+        fewer = shapes[: shapes.index(shape)] if shape else shapes
+        if fewer and search.fits(_layout(search, fewer[-1], others, split).settings):
+            shape = _first_fitting(search, fewer, others, split) or fewer[-1]
+    if shape is None:
         return None
-    return next(layout for layout in _layouts(search, *shape, others or {}) if search.fits(layout.settings))
+    return next(layout for layout in _layouts(search, *shape, others) if search.fits(layout.settings))
 
 
-def _first_fitting(search: Search, shapes: Sequence[tuple[int, int]], others: Settings) -> tuple[int, int] | None:
+def _first_fitting(
+    search: Search, shapes: Sequence[tuple[int, int]], others: Settings, split: str
+) -> tuple[int, int] | None:
     """Doubles until a shape fits, then halves the gap. A shape that the model cannot be split into is passed over."""
     left, found, last_need = list(shapes), None, None
     at = 0
     while left:
         at = len(left) // 2 if found else min(at, len(left) - 1)
         gpus, nodes = left[at]
-        *_, strongest = _layouts(search, gpus, nodes, others)
-        outcome = search.run(strongest.settings)
+        outcome = search.run(_layout(search, left[at], others, split).settings)
         if outcome is None or (outcome.verdict.verdict == "unknown" and gpus * nodes > 1):
             if search.variants.slow and not found:
                 return None
@@ -81,6 +95,12 @@ def _first_fitting(search: Search, shapes: Sequence[tuple[int, int]], others: Se
             last_need = round(need * (1 - _LEAST_GAIN)) if need and gpus * nodes > 1 else None
             at = sum(each * hosts < 2 * gpus * nodes for each, hosts in left)
     return found
+
+
+def _layout(search: Search, shape: tuple[int, int], others: Settings, split: str) -> Layout:
+    """The layout with this split, or where the job has none such, the strongest."""
+    layouts = list(_layouts(search, *shape, others))
+    return next((layout for layout in layouts if layout.split == split), layouts[-1])
 
 
 def _layouts(search: Search, gpus: int, nodes: int, others: Settings) -> Iterator[Layout]:
@@ -109,7 +129,7 @@ def _shardings(job: Job) -> Sequence[str]:
     if job.sharding in ("zero3", "fsdp") or "parameters" in job.offload:
         return (job.sharding or "zero3",)
     if job.sharding in ("zero1", "zero2") or job.offload:
-        return (*_SHARDINGS[_SHARDINGS.index(job.sharding or "zero2") : -1], "zero3")
+        return [each for each in _SHARDINGS[_SHARDINGS.index(job.sharding or "zero2") :] if each != "fsdp"]
     return _SHARDINGS
 
 

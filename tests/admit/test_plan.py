@@ -45,6 +45,16 @@ def test_each_figure_is_exact(name, strict):
             assert not fits(card.set | fewer)
 
 
+@pytest.mark.parametrize("gib", [9, 12.6, 13.5])
+def test_no_sharding_fits_on_fewer_cards(gib):
+    job, gpu = FULL | {"batch_size": 1, "seq_len": 512, "model_args": {"num_hidden_layers": 1}}, f"{gib}GiB"
+    (card,) = gpuprobe.plan(job, gpu=gpu).cards
+    assert gpuprobe.preflight(job | card.set, gpu=gpu).fits
+    for sharding in ("zero1", "zero2", "zero3", "fsdp"):
+        need = gpuprobe.estimate(job | card.set | {"gpus": card.min_gpus - 1, "sharding": sharding}, gpu=gpu)
+        assert need.required_bytes > gib * 2**30
+
+
 def test_a_70b_model_is_spread_over_hosts():
     (card,) = gpuprobe.plan(JOBS["70b"], gpu="H100").cards
     assert (card.nodes > 1, card.sharding, card.max_batch_size) == (True, "FSDP", None)
