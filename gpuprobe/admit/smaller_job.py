@@ -117,7 +117,14 @@ class SmallerJob:
         def settings_at(tokens: int) -> Settings:
             return self._base.settings | {"seq_len": tokens}
 
-        if (tokens := self._largest(settings_at, length, lambda: _SHORTEST_SEQUENCE)) is None:
+        def fits(tokens: int) -> bool:
+            return self._search.fits(settings_at(tokens))
+
+        # An engine states its longest context, which saves the search if it is the edge.
+        serving = self._footprint.on(self._search.device).serving
+        stated = (serving.max_context if serving else None) or 0
+        at_edge = _SHORTEST_SEQUENCE <= stated < length and fits(stated) and not fits(stated + 1)
+        if (tokens := stated if at_edge else self._largest(settings_at, length, lambda: _SHORTEST_SEQUENCE)) is None:
             return None
         exact = ", the longest that fits" if self._is_largest(settings_at, tokens, length) else ""
         what = "a context" if self._engine else "sequences"

@@ -11,6 +11,7 @@ from itertools import takewhile
 
 from gpuprobe.backends.registry import VARIABLES
 from gpuprobe.errors import InputError
+from gpuprobe.estimator.serving.gpu_choice import chosen_gpus
 from gpuprobe.job.command import parse_command
 from gpuprobe.job.command.spec import is_assignment
 from gpuprobe.job.spec import Job
@@ -56,6 +57,8 @@ def own_choice_of_devices(words: Sequence[str]) -> Mapping[str, str] | None:
     """The environment that selects the command's GPUs, when the command selects them itself and not through us."""
     with suppress(InputError):
         command = parse_command(words)
+        if (chosen := chosen_gpus(command)) is not None:
+            return chosen
         if command.ignores_visible_devices:
             return {name: value for name, value in os.environ.items() if name not in VARIABLES} | _slots(command.whole)
         if any(name in command.environ and command.environ[name] != os.environ.get(name) for name in VARIABLES):
