@@ -22,14 +22,14 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def dry_run(folder, monkeypatch, capsys):
-    """Runs a script that must reach its end, and gives the estimate and the lines that it printed."""
+    """Runs a script, which must reach its end unless it `may_stop`. Gives the estimate and the lines that it printed."""
     monkeypatch.setenv("GPUPROBE_DRY_RUN_OUTPUT", "1")
 
-    def run(script, line="python train.py", **options):
+    def run(script, line="python train.py", *, may_stop=False):
         (folder / "train.py").write_text(textwrap.dedent(script))
-        estimate = api.estimate({"command": shlex.split(line)}, gpu="A100-80GB", **options)
+        estimate = api.estimate({"command": shlex.split(line)}, gpu="A100-80GB")
         output = capsys.readouterr().err
-        assert not [text for text in estimate.unmodelled if "stopped" in text], output
+        assert may_stop or not [text for text in estimate.unmodelled if "stopped" in text], output
         return estimate, output.splitlines()
 
     return run

@@ -59,11 +59,8 @@ for name in sys.argv[1:]:
     model.save_pretrained("out")
     del model
 assert load_file(hf_hub_download("team/headers", "extra.safetensors"))["table"].shape == (1024, 1024)
-try:
-    AutoModelForCausalLM.from_pretrained("quantized")
-except BaseException as error:
-    print(error)
 upload_folder(repo_id=create_repo("result").repo_id, folder_path="out")
+AutoModelForCausalLM.from_pretrained("quantized")
 """
 
 
@@ -101,11 +98,11 @@ def test_models_that_are_not_downloaded(dry_run, folder, hub, tmp_path):
     }
     hub.models["team/pickled"] = {"config.json": config, "pytorch_model.bin": bytes(2 * MIB)}
     types = {"config-only": "bfloat16", "pointers": "bfloat16", "team/headers": "float16", "team/pickled": "bfloat16"}
-    _, output = dry_run(PRETRAINED, f"python train.py {' '.join(types)}")
+    estimate, output = dry_run(PRETRAINED, f"python train.py {' '.join(types)}", may_stop=True)
     size = round(2 * PARAMETERS / MIB)
     loaded = [line[line.index("loaded ") :] for line in output if "loaded " in line and "torch." in line]
     assert loaded == [f"loaded {name} torch.{dtype} {size}" for name, dtype in types.items()]
-    assert "aqlm weights are not here" in " ".join(output)
+    assert "aqlm weights are not here" in " ".join(estimate.unmodelled)
     downloaded = {path.rpartition("/")[2] for method, path, part in hub.asked if method == "GET" and not part}
     assert not {name for name in downloaded if name.endswith((".safetensors", ".bin"))}
     assert not list((tmp_path / "hf").rglob("*.json"))
