@@ -87,3 +87,23 @@ def test_the_newer_spellings_of_its_flags(ask, older, newer):
     verdict = ask(f"{SERVE} {newer}")
     assert verdict.fits
     assert verdict.estimate.serving == ask.serving(f"{SERVE} {older}") != ask.serving(SERVE)
+
+
+def test_experts_are_not_cut_inside_an_fp8_block(ask):
+    fields = DEEPSEEK | {"moe_intermediate_size": 1536}
+    verdict = ask(f"{SERVE} --tp 8", fields, gpu="H200")
+    assert codes(verdict) == {"gpu_count"}
+    assert "add --ep-size 8" in verdict.reasons[0].message
+    assert ask(f"{SERVE} --tp 8 --ep 2", fields, gpu="H200").fits
+
+
+def test_a_fused_all_reduce_takes_room_beside_the_share(ask):
+    fused, plain = ask(f"{SERVE} --tp 2 --enable-flashinfer-allreduce-fusion"), ask(f"{SERVE} --tp 2")
+    assert fused.fits
+    assert fused.estimate.serving.kv_cache_bytes == plain.estimate.serving.kv_cache_bytes
+    assert fused.margin_bytes < plain.margin_bytes - GIB
+
+
+def test_the_routers_launcher_starts_replicas(ask):
+    verdict = ask("python -m sglang_router.launch_server --model-path MODEL --dp-size 2 --router-policy random")
+    assert (verdict.fits, len(verdict.devices), verdict.estimate.serving) == (True, 2, ask.serving(SERVE))

@@ -238,3 +238,8 @@ def test_the_allowance_for_gaps_is_stated_and_counts_as_error(ask):
     estimate = ask(SERVE, GPT_OSS, vllm="0.19").estimate
     assert estimate.likely_error_bytes > estimate.breakdown["gaps between weights"] > 0
     assert any("are an allowance" in note for note in estimate.assumptions)
+
+
+def test_the_margin_of_an_extensible_cache_leaves_out_the_experts_buffers(ask):
+    verdict = ask(f"{SERVE} -dp 8 --enable-expert-parallel", DEEPSEEK, gpu="H200")
+    assert GIB <= verdict.margin_bytes < verdict.estimate.breakdown["activations"] / 2

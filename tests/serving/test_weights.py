@@ -193,3 +193,22 @@ def test_an_unlisted_familys_cache_must_agree_with_packed_weights_too(ask):
     assert ask(SERVE, fields).fits
     assert "of another kind" in why_unknown(ask(SERVE, fields | {"num_key_value_heads": 1}))
     assert "several times" in why_unknown(ask(SERVE, fields | {"total_ut_steps": 4}))
+
+
+def test_a_folder_with_only_mistrals_params(ask):
+    params = {"dim": 256, "hidden_dim": 512, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "vocab_size": 1024}
+    (ask.folder / "params.json").write_text(json.dumps(params | {"max_seq_len": 2048, "moe": None}))
+    assert ask.serving(f"vllm serve {ask.folder} --config-format mistral") == ask.serving(SERVE, TINY)
+
+
+def test_tensor_parallelism_cannot_cut_a_quantized_group(ask):
+    fields = TINY | {"intermediate_size": 384, "quantization_config": {"quant_method": "awq", "group_size": 128}}
+    assert ask(SERVE, fields).fits
+    assert "would cut the MLP's quantized groups" in ask(f"{SERVE} -tp 2", fields).reasons[0].message
+
+
+def test_a_blocks_sides_may_be_text_or_have_a_point(ask):
+    def weights(*sides):
+        return ask.serving(SERVE, TINY | {"quantization_config": {"quant_method": "fp8", "weight_block_size": sides}})
+
+    assert weights("128", 128.0) == weights(128, 128)

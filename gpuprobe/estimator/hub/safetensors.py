@@ -70,7 +70,8 @@ def _checkpoint_files(files: ModelFiles, sizes: dict[str, int]) -> list[str]:
     """The files among `sizes` that make up one whole checkpoint. A repository may hold two, in different layouts."""
     names = sorted(name for name in sizes if name.endswith(".safetensors") and "/" not in name)
     names = [name for name in names if not name.startswith("adapter_model")]
-    shards = [match for name in names if (match := re.fullmatch(r"model-\d+-of-(\d{1,9})\.safetensors", name))]
+    shard = r"(?:model|consolidated)-\d+-of-(\d{1,9})\.safetensors"
+    shards = [match for name in names if (match := re.fullmatch(shard, name))]
     if shards and len(shards) == len(names) and {int(match[1]) for match in shards} == {len(shards)}:
         return names
     if INDEX in sizes and (path := files.fetch(INDEX)):

@@ -96,7 +96,7 @@ ENGINES = (
     Registration(
         framework="sglang",
         module="sglang",
-        programs=(("sglang.launch_server",), ("sglang", "serve")),
+        programs=(("sglang.launch_server",), ("sglang_router.launch_server",), ("sglang", "serve")),
         images={"lmsysorg/sglang": ()},
     ),
     Registration(

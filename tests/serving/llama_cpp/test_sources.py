@@ -103,3 +103,14 @@ def test_an_ollama_model_that_is_missing_or_damaged_is_named(pull):
     pull("registry.ollama.ai/library/bad/latest").write_text('{"layers": [{"digest": "../../x"}]}')
     with pytest.raises(InputError, match="a layer has no digest"):
         preflight("ollama run bad")
+
+
+def test_ollamas_parameters_are_numbers(pull, model, tmp_path):
+    def tokens(context):
+        (tmp_path / "params").write_text(json.dumps({"num_ctx": context}))
+        pull("registry.ollama.ai/library/tiny/latest", model=model(), params=tmp_path / "params")
+        return preflight("ollama run tiny").estimate.serving.kv_cache_tokens
+
+    assert tokens(8192.0) == 8192
+    with pytest.raises(InputError, match="num_ctx: is not a whole number"):
+        tokens("lots")

@@ -101,7 +101,9 @@ class StoredModel:
 
     def _parameter(self, name: str) -> int | None:
         value = self._parameters.get(name)
-        return value if isinstance(value, int) and value >= 0 else None
+        if value is not None and not (isinstance(value, int | float) and abs(value) < 2**31):
+            raise InputError("is not a whole number", file=self._blobs["params"][0], key=name)
+        return None if value is None or value < 0 else int(value)
 
     def _variable(self, name: str) -> int:
         return Option(name, name, self._environ.get(name, "").strip("\"' ") or "0").number()

@@ -22,7 +22,10 @@ _SCALE = re.compile(r"scale|absmax|quant_map")
 _PARTS: tuple[tuple[Part, re.Pattern[str]], ...] = tuple(
     (part, re.compile(pattern))  # type: ignore[misc]
     for part, pattern in (
-        ("repeated", r"norm|\bln_|\b(?:gate|router|shared_expert_gate)\.|_a_proj|indexer|latent_proj|position|wpe"),
+        (
+            "repeated",
+            r"norm|\bln_|\b(?:gate|router|shared_expert_gate)\.|_a_proj|\bw(?:q|kv)_a|indexer|latent_proj|position|wpe",
+        ),
         ("head", r"lm_head|embed_out|^output\."),
         ("embedding", r"embed|wte"),
         ("experts", r"(?<!shared_)experts|moe\.(?:input|output)_linear"),

@@ -15,7 +15,7 @@ from gpuprobe.estimator.core.config_fields import Config, read_config
 from gpuprobe.estimator.hub.cache import WEIGHT_SUFFIXES
 from gpuprobe.estimator.hub.client import HubError, NotOnHubError
 from gpuprobe.estimator.hub.files import HubFiles, ModelFiles, open_model
-from gpuprobe.estimator.serving.model import quantization
+from gpuprobe.estimator.serving.model import mistral, quantization
 from gpuprobe.estimator.serving.model.decoder import read_decoder
 from gpuprobe.estimator.serving.model.families import FAMILIES, UNLISTED
 from gpuprobe.estimator.serving.model.positions import read_positions
@@ -59,7 +59,7 @@ def _find(source: Source, job: Job, progress: Callable[[str], None] | None) -> t
         if source.path.lower().endswith(WEIGHT_SUFFIXES):
             raise job.error("model", f"{source.path} holds weights; name the model's folder")
         folder, name = os.path.split(source.path)
-        return ModelFiles(folder) if name == _CONFIG else None, source.path
+        return ModelFiles(folder) if name in (_CONFIG, mistral.PARAMS) else None, source.path
     if "://" in source.name and not source.name.startswith("https://"):
         raise CannotTellError(f"{source.name} cannot be read; name a folder that holds its {_CONFIG}")
     name = source.path if os.path.isdir(source.path) else source.name
@@ -68,13 +68,11 @@ def _find(source: Source, job: Job, progress: Callable[[str], None] | None) -> t
     if files is None:
         raise job.error("model", f"there is no file or folder {source.path}")
     try:
-        path = files.fetch(_CONFIG)
+        path = files.fetch(_CONFIG) or files.fetch(mistral.PARAMS)
     except NotOnHubError as error:
         raise job.error("model", error.problem) from None
     except HubError as error:
         raise CannotTellError(f"{error}, or name a folder that holds its {_CONFIG}") from None
-    if path is None and "params.json" in files.sizes():
-        raise CannotTellError(f"{files.label} has only Mistral's params.json, which is not read")
     if path is None:
         raise job.error("model", f"{files.label} has no {_CONFIG}")
     return files, path
@@ -82,6 +80,8 @@ def _find(source: Source, job: Job, progress: Callable[[str], None] | None) -> t
 
 def _open_config(path: str, overrides: Mapping[str, Any], job: Job) -> Config:
     fields, text = read_config(path)
+    if os.path.basename(path) == mistral.PARAMS:
+        fields = mistral.as_config(fields)
     return Config(fields, overrides, path, text, job)
 
 
@@ -134,7 +134,7 @@ def _describe(config: Config, files: ModelFiles | None, job: Job) -> Model:
         multimodal_positions=positions.multimodal,
         encoder=encoder,
         quantization=method,
-        scale_block=quantization.scale_block(settings),
+        scale_block=quantization.scale_block(settings, method),
         cache_dtype=quantization.stored_cache_dtype(settings),
         state_dtype=text.word("mamba_ssm_cache_dtype|mamba_ssm_dtype") or None,
         draft_layers=text.size("num_nextn_predict_layers|mtp_num_hidden_layers", 0, least=0),

@@ -128,7 +128,10 @@ def stored_cache_dtype(settings: Config) -> str | None:
     return "fp8" if fp8 or (isinstance(scheme, dict) and scheme.get("num_bits") == 8) else None
 
 
-def scale_block(settings: Config) -> int:
+def scale_block(settings: Config, method: str | None) -> int:
+    """The channels that share one scale: an FP8 block's side, or an AWQ or GPTQ group."""
+    if method in ("awq", "gptq"):
+        return _format(settings, method).group or 1
     return _blocks(8, settings, "weight_block_size").rows
 
 
@@ -171,10 +174,10 @@ def _format(settings: Config, method: str) -> Format:
 
 
 def _blocks(bits: int, settings: Config, key: str) -> Format:
-    block = settings.items(key) or [1, 0]
-    if len(block) != 2 or not all(isinstance(side, int) and side >= 0 for side in block) or not block[0]:
+    sides = [str(side).removesuffix(".0") for side in settings.items(key) or [1, 0]]
+    if len(sides) != 2 or not all(side.isdecimal() and len(side) < 10 for side in sides) or not int(sides[0]):
         raise settings.error(key, "expected two sizes")
-    return Format(bits, group=block[1], rows=block[0])
+    return Format(bits, group=int(sides[1]), rows=int(sides[0]))
 
 
 def _modelopt_format(algorithm: str) -> Format:

@@ -85,7 +85,7 @@ class Model(Struct, frozen=True, kw_only=True, eq=False):
     multimodal_positions: bool = False
     encoder: Encoder | None = None
     quantization: str | None = None
-    # The outputs of a layer that share one scale, which tensor parallelism must not part.
+    # The channels of a layer that share one scale, which tensor parallelism must not part.
     scale_block: int = 1
     # The types that the checkpoint asks for.
     cache_dtype: str | None = None

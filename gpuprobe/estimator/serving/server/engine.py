@@ -107,9 +107,9 @@ class Server:
         replicas = math.gcd(flags.count(self._dialect.names.data_parallel) or 1, total)
         split, taken = self._dialect.split(flags)
         each = total if taken == split.tensor * split.stages else total // replicas
-        decoder = reading.model().decoder
+        model = reading.model()
         sizes = (size for size in range(min(gpus, each), 0, -1) if gpus % size == each % size == 0)
-        tensor = tensor or next(size for size in sizes if not any(split_problems(decoder, even_split(size))))
+        tensor = tensor or next(size for size in sizes if not any(split_problems(model, even_split(size))))
         if each % tensor:
             raise InputError(f"{each} GPUs cannot be used in groups of {tensor}", key="tensor_parallel")
         return tensor, each // tensor, replicas if each < total else math.gcd(replicas, tensor)

@@ -95,7 +95,7 @@ def _with_loading(result: Allotment, setup: Setup, title: str, device: Device) -
 
 
 def _gpu_refusals(reading: Reading, setup: Setup) -> Iterator[Refusal]:
-    for problem in split_problems(setup.model.decoder, setup.split):
+    for problem in split_problems(setup.model, setup.split):
         yield Refusal("gpu_count", f"{reading.dialect.title} will not start: {problem}")
     visible = reading.invocation.visible_gpus if reading.invocation else None
     if visible is not None and visible < (reading.job.gpus or 1):

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuprobe.estimator.serving.cache import LayerCache
-from gpuprobe.estimator.serving.model.spec import Decoder, Weight
+from gpuprobe.estimator.serving.model.spec import Decoder, Model, Weight
 from gpuprobe.units import round_up
 
 # Both engines pad the vocabulary to this before they split it.
@@ -51,8 +51,9 @@ def even_split(tensor: int, stages: int = 1) -> Split:
     return replace(Split(stages=stages), **dict.fromkeys(parts, tensor))
 
 
-def split_problems(decoder: Decoder, split: Split) -> Iterator[str]:
+def split_problems(model: Model, split: Split) -> Iterator[str]:
     """Why the engines refuse to divide the model in this way."""
+    decoder = model.decoder
     sizes = {
         "attention heads": (decoder.heads, split.attention),
         "MLP channels": (decoder.mlp_width, split.mlp),
@@ -66,8 +67,16 @@ def split_problems(decoder: Decoder, split: Split) -> Iterator[str]:
     for heads in {cache.heads for cache in decoder.caches if cache.heads}:
         if max(heads, split.attention) % min(heads, split.attention):
             yield f"the model's {heads} key and value heads cannot be divided among {split.attention} GPUs"
+    if model.quantization in ("awq", "gptq") and split.mlp > 1 and decoder.mlp_width // split.mlp % model.scale_block:
+        yield f"{split.mlp} GPUs would cut the MLP's quantized groups of {model.scale_block} channels"
     if split.stages > decoder.layers:
         yield f"the model's {decoder.layers} layers cannot make {split.stages} pipeline stages"
+
+
+def cuts_expert_blocks(model: Model, slices: int) -> bool:
+    """Whether cutting each expert into this many slices would part an FP8 block from its scale."""
+    experts = model.decoder.experts
+    return bool(experts and model.quantization == "fp8" and slices > 1 and experts.width // slices % model.scale_block)
 
 
 def layers_per_stage(layers: int, stages: int) -> list[int]:

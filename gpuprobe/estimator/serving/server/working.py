@@ -16,6 +16,8 @@ _GRAPH, _GRAPH_LAYER, _GRAPH_EXPERT_LAYER = 4 * MIB, 128 * KIB, 256 * KIB
 _GRAPH_ERROR = 0.4
 # Allowances: NCCL's few channels over PCIe, its many over NVLink, and RCCL's for each peer on an Infinity Fabric.
 _PCIE_COMMUNICATOR, _COMMUNICATOR, _RCCL_PEER = 192 * MIB, 512 * MIB, 440 * MIB
+# An allowance, from vLLM's logs: the workspace of FlashInfer's all-reduce that is fused with the norm.
+FUSED_ALL_REDUCE = 1450 * MIB
 _NVLINK_CAPABILITIES = (70, 80, 90, 100, 103)
 # The share of the weights that padding and the allocator's rounding leave in doubt, and of a tower sized from a config.
 _WEIGHTS_ERROR, _TOWER_ERROR = 0.005, 0.05

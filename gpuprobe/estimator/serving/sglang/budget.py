@@ -13,7 +13,7 @@ from gpuprobe.backends.registry import bare_context
 from gpuprobe.estimator.serving.server import setup as part
 from gpuprobe.estimator.serving.server import working
 from gpuprobe.estimator.serving.server.setup import Allotment, Setup
-from gpuprobe.estimator.serving.server.split import Stage
+from gpuprobe.estimator.serving.server.split import Stage, cuts_expert_blocks
 from gpuprobe.estimator.serving.sglang.options import LARGER_BATCHES, PREFILL_GRAPHS, Options, resolve, takes_images
 from gpuprobe.footprint import Refusal
 from gpuprobe.snapshot import Device
@@ -40,7 +40,7 @@ def allot(setup: Setup, device: Device) -> Allotment:
     dtype = _cache_dtype(setup)
     return replace(
         fullest,
-        refusals=(*_model_refusals(setup, options), *fullest.refusals)[:1],
+        refusals=(*_model_refusals(setup, options, device), *fullest.refusals)[:1],
         assumptions=tuple(_assumptions(setup, options, device)),
         unmodelled=() if dtype in ("auto", *_ELEMENT_BYTES) else (f"--kv-cache-dtype {dtype[:40]}",),
     )
@@ -58,6 +58,8 @@ class _Gpu:
         self._setup, self._options, self._stage, self._device = setup, options, stage, device
         self._context = bare_context(device)
         self._communicator = working.communicator_bytes(setup.split, device)
+        fuses = setup.flags.switch("enable-flashinfer-allreduce-fusion") and setup.split.tensor > 1
+        self._fused = working.FUSED_ALL_REDUCE * fuses
         self._replicas = setup.split.tensor // setup.split.attention
         self._weights = self._weight_bytes()
         self._token = self._token_bytes()
@@ -116,7 +118,7 @@ class _Gpu:
             part.ACTIVATIONS: activations,
             part.GRAPHS: graphs + logits * bool(options.graphs),
             part.LIBRARIES: _LIBRARIES,
-            part.COMMUNICATION: self._communicator.size,
+            part.COMMUNICATION: self._communicator.size + self._fused,
             part.CONTEXT: self._context.size,
         }
 
@@ -152,7 +154,7 @@ class _Gpu:
             context=context,
             requests=setup.requests or requests * self._replicas,
             cache_error=cache_error,
-            total_error=(parts[part.GRAPHS] + parts[part.ACTIVATIONS] + _LIBRARIES) // 2,
+            total_error=(parts[part.GRAPHS] + parts[part.ACTIVATIONS] + _LIBRARIES + self._fused) // 2,
         )
         if not tokens or not concurrency or concurrency < (setup.must_hold or 0):
             least = parts | {part.CACHE: wanted * context * self._token}
@@ -194,7 +196,13 @@ class _Gpu:
         return replace(result, parts=parts, warnings=tuple(warnings))
 
 
-def _model_refusals(setup: Setup, options: Options) -> Iterator[Refusal]:
+def _model_refusals(setup: Setup, options: Options, device: Device) -> Iterator[Refusal]:
+    groups = setup.flags.count("ep-size") or (setup.split.experts if setup.split.whole_experts else 1)
+    slices = setup.split.experts // groups
+    # AMD's kernels pad the slices.
+    if device.vendor != "amd" and cuts_expert_blocks(setup.model, slices):
+        cut = f"{slices} GPUs would cut the experts' FP8 blocks"
+        yield Refusal("gpu_count", f"SGLang will not start: {cut}; add --ep-size {setup.split.experts}")
     longest = setup.model.longest_context
     allowed = setup.environ.get("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "").lower() in ("1", "true")
     if longest and options.context > longest and not allowed:

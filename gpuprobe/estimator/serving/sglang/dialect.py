@@ -89,3 +89,5 @@ class Sglang(Dialect):
         if not has_no_graphs(setup.flags, "decode"):
             names = ["decode-cuda-graph", "prefill-cuda-graph"] if setup.release >= LARGER_BATCHES else ["cuda-graph"]
             yield {f"disable-{name}": True for name in names}, "capture no CUDA graphs, which slows decoding"
+        if setup.model.decoder.experts and setup.split.experts > 1 and not setup.split.whole_experts:
+            yield {"ep-size": setup.split.experts}, "give each GPU whole experts"

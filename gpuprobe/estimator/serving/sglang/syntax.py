@@ -18,6 +18,7 @@ SYNTAX = Syntax(
         enable-dp-attention enable-dp-lm-head enable-ep-moe disable-cuda-graph disable-radix-cache enable-lora
         disable-prefill-cuda-graph|disable-piecewise-cuda-graph disable-hybrid-swa-memory enable-multimodal
         language-only|language-model-only|disable-multimodal mm-enable-dp-encoder disable-decode-cuda-graph
+        enable-flashinfer-allreduce-fusion
     """,
     harmless="""
         host port *-port *api-key *ssl-* *http* grpc-* fastapi-* allow* *-timeout random-seed served-model-name
@@ -39,7 +40,7 @@ SYNTAX = Syntax(
         speculative-attention-mode speculative-moe-runner-backend speculative-draft-load-format enable-strict-thinking
         *prefill-delayer* prefill-max-requests enable-dynamic-chunking pp-max-micro-batch-size retraction-policy
         incremental-streaming-output strip-thinking-cache *-cpu-backup quantization-param-path lora-eviction-policy
-        image-processor-backend mm-*-worker-num media-url-* enable-cudagraph-gc model-checksum use-ray
+        image-processor-backend mm-*-worker-num media-url-* enable-cudagraph-gc model-checksum use-ray router-*
     """,
     adding="""
         enable-symm-mem enable-nccl-nvls enable-mscclpp enable-eplb eplb-* ep-num-redundant-experts deepep-*

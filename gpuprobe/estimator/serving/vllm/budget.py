@@ -15,7 +15,7 @@ from gpuprobe.backends.registry import bare_context
 from gpuprobe.estimator.serving.server import setup as part
 from gpuprobe.estimator.serving.server import working
 from gpuprobe.estimator.serving.server.setup import Allotment, Setup
-from gpuprobe.estimator.serving.server.split import Stage
+from gpuprobe.estimator.serving.server.split import Stage, cuts_expert_blocks
 from gpuprobe.estimator.serving.vllm import pages, releases
 from gpuprobe.estimator.serving.vllm.options import Options, fits_context_itself, is_on, resolve
 from gpuprobe.estimator.serving.vllm.profile import profile
@@ -23,7 +23,7 @@ from gpuprobe.footprint import Refusal
 from gpuprobe.snapshot import Device
 from gpuprobe.units import GIB, LARGEST_SIZE, format_size
 
-# What an extensible cache leaves free: at least a floor, and a share of the activations' peak.
+# What an extensible cache leaves free: at least a floor, and a share of what a pass allocates and frees.
 _MARGIN_FLOOR, _ROCM_MARGIN_FLOOR, _MARGIN_SHARE = GIB, 3 * GIB, 0.75
 # The longest context that is searched for, where no position limits it.
 _UNLIMITED_CONTEXT = 2**24
@@ -74,7 +74,7 @@ class _Gpu:
         held = used.weights + used.activations + used.libraries + used.collectives
         if self._options.extensible:
             floor = _ROCM_MARGIN_FLOOR if self._device.vendor == "amd" else _MARGIN_FLOOR
-            margin = max(floor, round(_MARGIN_SHARE * used.activations))
+            margin = max(floor, round(_MARGIN_SHARE * (used.activations - used.kept)))
             return min(self._share, self._seen_free - margin) - held - used.graphs.size
         held += used.scratch + used.graphs.size * self._options.graphs_in_share
         if release < releases.COMMUNICATOR_OUTSIDE_SHARE:
@@ -169,9 +169,8 @@ def _model_refusals(setup: Setup, options: Options, context: int) -> Iterator[Re
     if not options.chunks_prefill and options.batch_tokens < context:
         step = f"{options.batch_tokens:,} of --max-num-batched-tokens"
         yield Refusal("kv_cache", f"without chunked prefill, vLLM refuses a context longer than the {step}")
-    experts = model.decoder.experts
-    in_blocks = model.quantization == "fp8" and model.scale_block > 1 and setup.release < releases.SPLITS_SCALE_BLOCKS
-    if experts and in_blocks and not split.whole_experts and experts.width // split.experts % model.scale_block:
+    slices = 1 if split.whole_experts else split.experts
+    if setup.release < releases.SPLITS_SCALE_BLOCKS and cuts_expert_blocks(model, slices):
         cut = f"{split.experts} GPUs would cut the experts' FP8 blocks"
         yield Refusal("gpu_count", f"vLLM will not start: {cut}; add --enable-expert-parallel")
 

@@ -34,8 +34,8 @@ _MULTIMODAL_STRETCH = 4
 
 # The rest are allowances, from start-up logs. Loaded kernels and cuBLAS's workspace:
 _LIBRARIES, _LARGER_LIBRARIES = 160 * MIB, 288 * MIB
-# What tensor parallelism takes during the first pass over fast links, and what fusing its all-reduce adds.
-_FIRST_COLLECTIVES, _FUSED_ALL_REDUCE = 420 * MIB, 1450 * MIB
+# What tensor parallelism takes during the first pass over fast links.
+_FIRST_COLLECTIVES = 420 * MIB
 # Scratch that ROCm has mapped while vLLM profiles. It differs by as much between builds.
 _RADEON_SCRATCH, _INSTINCT_SCRATCH = 2816 * MIB, GIB
 # MXFP4 experts are repacked while the originals are held, and land in freed blocks of other sizes, whose rest is lost.
@@ -50,6 +50,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     # The peak of a full batch, and of the warm-up that follows the cache's making.
     activations: int
     warm_up: int
+    # Of those, the buffers that stay allocated between passes.
+    kept: int
     libraries: int
     collectives: int
     graphs: Allowance
@@ -95,6 +97,7 @@ def profile(setup: Setup, options: Options, stage: Stage, device: Device) -> Pro
         weights=_weights(setup, options, stage) + padding,
         activations=activations,
         warm_up=kept + sampler,
+        kept=kept,
         libraries=_LARGER_LIBRARIES if release >= releases.LARGER_LIBRARIES else _LIBRARIES,
         collectives=collectives,
         graphs=working.graph_bytes(decoder, stage, options.graphs),
@@ -144,4 +147,4 @@ def _collectives(setup: Setup, capability: int) -> int:
         return 0
     fuses = setup.release >= releases.FUSES_ALL_REDUCE and capability in _HOPPER_AND_BLACKWELL
     fuses = fuses and split.stages == 1 and split.experts == split.tensor and not setup.flags.switch("enforce-eager")
-    return _FIRST_COLLECTIVES + _FUSED_ALL_REDUCE * fuses
+    return _FIRST_COLLECTIVES + working.FUSED_ALL_REDUCE * fuses
