@@ -22,7 +22,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def dry_run(folder, monkeypatch, capsys):
-    """Runs a script, which must reach its end unless it `may_stop`. Gives the estimate and the lines that it printed."""
+    """Runs a script, which must reach its end unless it `may_stop`. Gives the estimate and the printed lines."""
     monkeypatch.setenv("GPUPROBE_DRY_RUN_OUTPUT", "1")
 
     def run(script, line="python train.py", *, may_stop=False):

@@ -26,7 +26,7 @@ _TRACES_KEPT = 8
 # Larger files, and the many files of a dataset, are known by their sizes and times.
 _LARGEST_HASHED, _MOST_HASHED = 256 * KIB, 2000
 # They decide which modules an interpreter finds.
-_STEERING = ("PYTHONPATH", "PYTHONHOME", "PYTHONNOUSERSITE", "PYTHONUSERBASE", "PYENV_VERSION", "VIRTUAL_ENV")
+_IMPORT_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "PYTHONNOUSERSITE", "PYTHONUSERBASE", "PYENV_VERSION", "VIRTUAL_ENV")
 WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0", "TORCHDYNAMO_DISABLE": "1"}
 # For a worker that the kernel does not keep from the GPU.
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
@@ -50,7 +50,7 @@ class Site(NamedTuple):
             raise CannotTellError("tracing needs the job's interpreter, and none is on PATH; set `python`")
         # A link is not followed: a virtual environment is known by where its link is.
         python = os.path.abspath(found)
-        environment = {name: os.environ[name] for name in _STEERING if os.environ.get(name)}
+        environment = {name: os.environ[name] for name in _IMPORT_VARIABLES if os.environ.get(name)}
         if "PYTHONPATH" in environment:
             # The worker starts in the job's folder, which may not be this one.
             environment["PYTHONPATH"] = os.pathsep.join(
