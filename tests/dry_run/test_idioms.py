@@ -84,10 +84,11 @@ def test_an_error_that_is_printed_before_an_exit_is_the_one_shown(dry):
 def test_an_installed_sampler_is_shortened(dry, tmp_path):
     (library := tmp_path / "site-packages/diffusers/pipelines").mkdir(parents=True)
     (library / "sampler.py").write_text(
-        "def sample(model, image, timesteps, seen):\n"
+        "def sample(model, image, timesteps, seen, latest=()):\n"
         "    for time in timesteps:\n"
         "        image = model(image)\n"
         "        seen.append(time)\n"
+        "        latest = [*latest[-3:], image]\n"
     )
     result = dry(f"""
         import sys
@@ -99,3 +100,34 @@ def test_an_installed_sampler_is_shortened(dry, tmp_path):
     """)
     assert result.printed == ["True"]
     assert "generation" in result.footprint.phases
+
+
+def test_milestones_are_visited_and_an_index_stays_in_its_loop(dry):
+    result = dry("""
+        model, sizes, seen = nn.Linear(8, 8).cuda(), {400: "large", 700: "small"}, set()
+        optimizer = torch.optim.SGD(model.parameters())
+        for epoch in range(1000):
+            if epoch in sizes:
+                seen.add(sizes[epoch])
+            seen.add("middle" if 500 < epoch < 600 else "edge")
+            for index, batch in enumerate(DataLoader(torch.randn(80, 8), 4)):
+                if index >= 20:
+                    seen.add("impossible")
+                model(batch.cuda()).sum().backward()
+                optimizer.step()
+        print(*sorted(seen))
+    """)
+    assert result.printed == ["edge large middle small"]
+
+
+def test_what_is_taken_once_in_a_short_loop_is_no_growth(dry):
+    result = dry("""
+        model, kept = nn.Linear(8, 8).cuda(), []
+        optimizer = torch.optim.SGD(model.parameters())
+        for is_second in iter([False, True, False]):
+            model(torch.randn(4, 8, device="cuda")).sum().backward()
+            optimizer.step()
+            if is_second:
+                kept.append(torch.empty(2**20, device="cuda"))
+    """)
+    assert result.footprint.growth is None

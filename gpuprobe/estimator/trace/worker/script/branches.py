@@ -110,14 +110,16 @@ class Branches:
         if is_pending:
             loop.waiting[condition] = loop.iterations
 
-    def compare(self, place: str, role: str, name: str, left: Any, right: Any) -> Any:
-        """A comparison with a counter. Its role is "branch", "exit", "while" or "trim"."""
+    def compare(self, place: str, role: str, name: str, left: Any, right: Any, is_index: bool) -> Any:
+        """A comparison with a counter, or a loop's index. Its role is "branch", "exit", "while" or "trim"."""
         if name == "In":
             is_schedule = (
                 type(left) is int and isinstance(right, (list, tuple, set)) and len(right) <= _LONGEST_SCHEDULE
             )
             later = [each for each in right if type(each) is int and each >= left] if is_schedule else []
-            return self.compare(place, role, "Eq", left, min(later)) if later else left in right
+            if later:
+                return self.compare(place, role, "Eq", left, min(later), is_index)
+            return left in (self._loops.visit(left, right) if is_index else right)
         result = _OPERATORS[name](left, right)
         kinds = {type(left), type(right)}
         if int not in kinds or not kinds <= {int, float} or not (found := self._look(place)):
@@ -136,6 +138,9 @@ class Branches:
             self._note_limit(role, loop, round(away) + loop.iterations + (role != "while" or name.endswith("E")))
             return result or (role == "exit" and self._loops.active[0].is_ending)
         is_due = self._is_reached(away)
+        if is_index and loop.length and loop.iterations in (left, right):
+            # The index starts again with its loop, so the loops outside bring it no further.
+            is_due = loop.iterations + away + (name in ("Gt", "Lt")) < loop.length
         condition.is_met = is_due and (name != "Eq" if condition.times_met else loop.is_steady)
         self._record(condition, loop, is_pending=is_due and not condition.times_met)
         return condition.is_met

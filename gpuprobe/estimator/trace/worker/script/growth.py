@@ -130,7 +130,8 @@ class Keepers:
             self._bytes(blocks) // (stop.iterations - start.iterations)
             for blocks, (start, stop) in zip(kept, stretches)  # noqa: B905
         ]
-        if all(sizes):
+        # What one iteration alone has kept was taken once, as DDP takes its buckets again in the second.
+        if len(sizes) > 1 and all(sizes):
             growth = self._growth(median_low(sizes), kept[0], kept[-1])
             growth.capacity = growth.capacity or self._full_after(kept, stretches[0][1], stretches[-2][1])
             return growth

@@ -42,6 +42,9 @@ class Loop:
         self.has_ragged_items = False
         # Called when it is cut, before its length is used.
         self.look_ahead: Callable[[], None] = lambda: None
+        # The range that it runs over, if any, and the numbers in that at which its body does something else.
+        self.numbers = range(0)
+        self.milestones: set[int] = set()
         self.holds_training_loop = False
         # Each condition in its body that a full run would meet later -> the iteration in which it was last seen.
         self.waiting: dict[Any, int] = {}
@@ -84,6 +87,9 @@ class Loop:
     def is_steady(self) -> bool:
         """Whether it has run long enough for its rare branches to be brought on."""
         return len(self._stretches()) > (1 if self.holds_training_loop or self._is_repeat else 2)
+
+    def is_at(self, index: Any) -> bool:
+        return type(index) is int and index in self.numbers[self.iterations : self.iterations + 1]
 
     def _stretches(self) -> list[Mark]:
         """The marks that can be compared: under gradient accumulation, those after a step."""
@@ -155,6 +161,8 @@ class Loop:
     def _has_shown_all(self) -> bool:
         marks, stretches = self._marks, self._stretches()
         spent = marks[-1].operations - marks[0].operations
+        if self.place in self._loops.level_samplers:
+            return True
         is_level = self.has_loader and len(stretches) > 2 and stretches[-1].used == stretches[-2].used
         quick = self.holds_training_loop or is_level or (self._is_repeat and self.trains)
         if len(stretches) <= (_ITERATIONS_WHEN_REPEATED if quick else _ITERATIONS) or stretches[-1] is not marks[-1]:
@@ -173,6 +181,10 @@ class Loop:
         since_branch = [mark for mark in stretches if not self.keeping_branches or mark.iterations > self.last_branch]
         if grows and not self._loops.keepers.has_enough(since_branch):
             return False
+        if grows and self._device.ledger.phase == "generation" and marks[-1].used == marks[-2].used:
+            # A diffusion sampler keeps its last few outputs, and no more.
+            self._loops.level_samplers.add(self.place)
+            grows = False
         return self.has_loader or self._can_stand_for_the_rest(spent, grows)
 
     def _can_stand_for_the_rest(self, spent: int, grows: bool) -> bool:

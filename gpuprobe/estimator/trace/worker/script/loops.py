@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from itertools import count, repeat
+from itertools import count, islice, repeat
 from numbers import Integral
 from typing import Any
 
@@ -29,6 +29,8 @@ class Loops:
         self.active: list[Loop] = []
         self.growths: list[Growth] = []
         self.shortened: dict[str, None] = {}
+        # The places of generating loops that were seen to keep nothing for good. When run again, they need one step.
+        self.level_samplers: set[str] = set()
         # The place of the evaluation that was shortened last, and of those that this run may not shorten.
         self.last_evaluation: str | None = None
         self.kept_whole: list[str] = session.request["options"].get("whole_loops", [])
@@ -104,16 +106,27 @@ class Loops:
         self._counters[place, name] = epochs, first, value + step
         return step
 
+    def visit(self, index: Any, wanted: Any) -> Any:
+        """Returns `wanted`. The loop that is at `index` will also run at the milestones in it, or just past it."""
+        loop = next((each for each in reversed(self.active) if each.is_at(index)), None)
+        if loop and type(wanted) is int:
+            loop.milestones.add(wanted + 1)
+        elif loop and isinstance(wanted, (list, tuple, set, dict, range)):
+            loop.milestones.update(each for each in islice(wanted, _LONGEST_LIST) if type(each) is int)
+        return wanted
+
     def _shortened(self, iterable: Any, source: Any, place: str, may_train: bool) -> Iterator[Any]:
         items = iter(iterable)
         loop = self.begin(place, None, may_train=may_train)
+        loop.numbers = iterable if isinstance(iterable, range) else range(0)
         later: dict[int, Any] = {}
         sizes: set[int] = set()
 
         def look_ahead() -> None:
             if not (loop.has_loader or source is _FOREVER or isinstance(source, count)):
                 rest = rest_of(iterable, items, loop.iterations, sizes)
-                later.update(rest.items)
+                milestones = {loop.numbers.index(each): each for each in loop.milestones if each in loop.numbers}
+                later.update(sorted(each for each in (milestones | rest.items).items() if each[0] >= loop.iterations))
                 loop.length = loop.length or rest.length
                 if rest.scanned:
                     self.admit_partial(loop, rest.scanned, "scanned for the largest")

@@ -67,7 +67,11 @@ class _Rewriter(ast.NodeTransformer):
         self._last_line = 0
         # A call -> the count and the limit that an `if` around it compares.
         self._limits: dict[ast.AST, tuple[ast.expr, ast.expr]] = {}
+        # The names that `for` statements bind.
+        self._indices: set[str] = set()
         for node in ast.walk(tree):
+            if isinstance(node, ast.For):
+                self._indices |= _words(node.target)
             if isinstance(node, (ast.For, ast.AugAssign)):
                 self._counters |= _words(node.target) - {"self"}
 
@@ -76,6 +80,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def _counts(self, node: ast.AST) -> bool:
         return is_plain(node) and any(word in self._counters or _COUNTER.search(word) for word in _words(node))
+
+    def _is_index(self, node: ast.AST) -> bool:
+        return isinstance(node, ast.Name) and node.id in self._indices
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         if any(_COMPILES.search(word) for each in node.decorator_list for word in _words(each)):
@@ -169,7 +176,9 @@ class _Rewriter(ast.NodeTransformer):
             name = type(test.ops[0]).__name__
             if name in ("Gt", "GtE", "Lt", "LtE", "Eq", "In") and (self._counts(test) or role in ("trim", "while")):
                 place = f"{self._place(test)}:{test.col_offset}"
-                return ast.copy_location(_hook("compare", place, role, name, test.left, test.comparators[0]), test)
+                sides = test.left, test.comparators[0]
+                is_index = any(map(self._is_index, sides))
+                return ast.copy_location(_hook("compare", place, role, name, *sides, is_index), test)
         return self._remainder(test, ast.Constant(0))
 
     def _remainder(self, node: Any, wanted: ast.expr) -> Any:
@@ -185,6 +194,10 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if len(node.ops) == 1 and isinstance(node.ops[0], (ast.Eq, ast.NotEq)):
             node.left = self._remainder(node.left, node.comparators[0])
+        elif isinstance(node.ops[0], (ast.In, ast.NotIn)) and self._is_index(node.left):
+            node.comparators[0] = ast.copy_location(_hook("visit", node.left, node.comparators[0]), node)
+        elif len(node.ops) == 2 and self._is_index(node.comparators[0]):
+            node.left = ast.copy_location(_hook("visit", node.comparators[0], node.left), node)
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
@@ -239,6 +252,7 @@ def install(loops: Loops, main_module: str | None) -> None:
         increment=loops.increment,
         catch_up=loops.catch_up,
         note_source=loops.note_source,
+        visit=loops.visit,
         keep=loops.keepers.note,
         remainder=branches.remainder,
         compare=branches.compare,
