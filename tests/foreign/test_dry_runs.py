@@ -7,7 +7,7 @@ import shutil
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from gpuprobe import estimate
+from gpuprobe import estimate, preflight
 from tests.foreign.conftest import MODEL
 
 pytestmark = [pytest.mark.stacks, pytest.mark.timeout(900)]
@@ -99,3 +99,11 @@ def test_data_that_is_at_hand_is_used(sized, write):
     real, made = (sized(f"trl sft --config a.yaml --dataset_name {name}", config) for name in ("data", "no/data"))
     assert (is_synthetic(real), is_synthetic(made)) == (False, True)
     assert real.tensor_peak_bytes < made.tensor_peak_bytes / 2
+
+
+def test_a_file_for_the_users_own_script_is_not_sized_as_trls(sized, write):
+    python = os.path.join(os.path.dirname(installed("trl")), "python")
+    write("a.yaml", TRL | {"use_peft": True, "use_dora": True, "teacher_model_path": "llama", "greeting": "hello"})
+    verdict = preflight({"from": "a.yaml", "python": python}, gpu="A100-80GB")
+    assert verdict.verdict == "unknown"
+    assert "own script has no `teacher_model_path`, so" in verdict.reasons[-1].message

@@ -6,7 +6,8 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import yaml
@@ -20,9 +21,11 @@ from gpuprobe.footprint import Footprint
 from gpuprobe.job.command import parse_command
 from gpuprobe.job.document import LARGEST_DOCUMENT, KeyPath, read_document
 from gpuprobe.job.environment import interpreter_of, readable_command
-from gpuprobe.job.foreign.edits import STEP_KEYS, rewrite, with_value
+from gpuprobe.job.foreign.edits import STEP_KEYS, Rewritten, rewrite, with_value
 from gpuprobe.job.foreign.facts import Facts
+from gpuprobe.job.foreign.section import normal_name
 from gpuprobe.job.foreign.spellings import NAMES
+from gpuprobe.job.foreign.trl import LAUNCHER_OPTIONS
 from gpuprobe.job.spec import Job, TrainingConfigs
 from gpuprobe.snapshot import Device
 from gpuprobe.text import read_text
@@ -30,6 +33,7 @@ from gpuprobe.versions import installed_versions
 
 # The launch gives these. The files give all the others.
 _OF_THE_LAUNCH = ("gpus", "nodes", "allocator")
+_GIVE_THE_COMMAND = "to size it by a dry run, give the command itself: `gpuprobe preflight -- COMMAND`"
 
 
 def footprint(
@@ -38,13 +42,18 @@ def footprint(
     """Raises CannotTellError, saying what would make a dry run possible or why it failed."""
     assert job.recipe
     python = _interpreter(job, job.recipe)
-    launch, variables = _launch(job, job.recipe)
+    rewritten = rewrite(job, [key for key in STEP_KEYS if key not in _OF_THE_LAUNCH], keep=_OF_THE_LAUNCH)
+    if rewritten is None:
+        raise CannotTellError("a dry run needs the job's own keys to be written into its config; move them there")
+    launch, variables = _launch(job, job.recipe, rewritten)
     outer = readable_command(job) or parse_command([python])
     outer = replace(outer, environ=outer.environ | variables)
     try:
         found = dry_run.footprint(job, launch, outer, python, device=card(), progress=progress, need_only=need_only)
     except (CannotTellError, InputError) as error:
         raise CannotTellError(f"a dry run with {PACKAGES[launch.tool]} failed: {error}") from None
+    if ignored := _ignored_keys(job.recipe, rewritten.facts, found.warnings):
+        raise CannotTellError(f"TRL's own script has no {', '.join(ignored)}, so {_GIVE_THE_COMMAND}")
     command = f"trl {launch.method}" if launch.tool == "trl" else PACKAGES[launch.tool]
     note = f"the config has more than arithmetic can size, so it had a dry run under {command}, with {python}"
     counts = ["gpus 1"] if job.gpus is None else []
@@ -53,7 +62,7 @@ def footprint(
 
 def _interpreter(job: Job, configs: TrainingConfigs) -> str:
     if configs.tool is None or (configs.tool == "trl" and configs.method not in TRL_METHODS):
-        raise CannotTellError("to size it by a dry run, give the command itself: `gpuprobe preflight -- COMMAND`")
+        raise CannotTellError(_GIVE_THE_COMMAND)
     package, python = PACKAGES[configs.tool], interpreter_of(job)
     if not (python and installed_versions(python, [package])):
         raise CannotTellError(
@@ -63,13 +72,23 @@ def _interpreter(job: Job, configs: TrainingConfigs) -> str:
     return python
 
 
-def _launch(job: Job, configs: TrainingConfigs) -> tuple[Launch, dict[str, str]]:
+def _ignored_keys(configs: TrainingConfigs, facts: Facts, warnings: Sequence[str]) -> list[str]:
+    """The keys that matter and that the dry run warned it passed over. They show a file for the user's own script."""
+    assert facts.trainer
+    data, asked = facts.trainer.document.data, facts.trainer.asked
+
+    def matters(key: str) -> bool:
+        is_unmodelled = any(setting.startswith((f"{key}:", f"{key} (")) for setting in configs.unmodelled)
+        return is_unmodelled or normal_name(key) in asked or isinstance(data[key], dict)
+
+    named = (key for key in data if any(warning.endswith(f"has no argument `{key}`") for warning in warnings))
+    return [f"`{key}`" for key in named if matters(key) and not re.fullmatch(LAUNCHER_OPTIONS, key)]
+
+
+def _launch(job: Job, configs: TrainingConfigs, rewritten: Rewritten) -> tuple[Launch, dict[str, str]]:
     """The tool's launch, on copies of the files that hold the job's own keys too, and the variables that it needs."""
     assert configs.tool
     assert configs.file
-    rewritten = rewrite(job, [key for key in STEP_KEYS if key not in _OF_THE_LAUNCH], keep=_OF_THE_LAUNCH)
-    if rewritten is None:
-        raise CannotTellError("a dry run needs the job's own keys to be written into its config; move them there")
     edits, facts = rewritten
     changes = edits.get(configs.file, {}) | _absolute_paths(job, facts)
     launch = Launch(tool=configs.tool, method=configs.method, config=_copy(configs.file, changes))

@@ -41,18 +41,13 @@ def footprint(
 ) -> Footprint:
     """Runs it on the job's GPUs and nodes."""
     gpus, nodes, environ = job.gpus or 1, job.nodes or 1, outer.environment()
-    outer = replace(
-        outer, environ=outer.environ | tool_variables(launch.tool, job, environ, distributed=gpus * nodes > 1)
-    )
-    inner = launched(launch, outer, python)
-    if (
-        launch.tool.startswith("llama")
-        and gpus * nodes == 1
-        and not llama_factory.is_enabled(environ, "FORCE_TORCHRUN")
-    ):
+    added = tool_variables(launch.tool, job, environ, distributed=job.world_size > 1)
+    outer = replace(outer, environ=outer.environ | added)
+    is_alone = job.world_size == 1 and not llama_factory.is_enabled(environ, "FORCE_TORCHRUN")
+    if is_alone and launch.tool.startswith("llama"):
         words = _inside(outer, (python, *program_words(launch)))
     else:
-        words = inner.rebuild(gpus=gpus, nodes=nodes)
+        words = launched(launch, outer, python).rebuild(gpus=gpus, nodes=nodes)
     own = Job(command=words, gpus=gpus, nodes=nodes, allocator=job.allocator, file=job.file, folder=job.folder)
     own = replace(own, allow_network=job.allow_network, sandbox=job.sandbox)
     found = dry_run.footprint(own, device=device, progress=progress, need_only=need_only)

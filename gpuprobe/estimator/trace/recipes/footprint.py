@@ -51,7 +51,7 @@ class _Training:
             settings.pop(name, None)  # The launcher's command has been read for these.
         launcher_files = [file for file in self.inner.read if file.endswith((".yaml", ".yml"))]
         documents = [*map(read_document, launcher_files), replace(self.config, data=settings)]
-        own = {
+        own: dict[str, Any] = {
             "gpus": self.stated_gpus or job.gpus or 1,
             "nodes": self.inner.nodes or self.outer.nodes or job.nodes or 1,
         }

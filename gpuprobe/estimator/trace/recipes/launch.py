@@ -73,7 +73,8 @@ def _options(words: Words) -> Iterator[tuple[str, list[str], Words]]:
 
 
 def _trl(method: str, words: Words) -> Launch:
-    config, arguments, options = None, [], {}
+    arguments: list[str] = []
+    config, options = None, {}
     for name, values, own in _options(words):
         if name == "config" and values:
             config = values[0]
@@ -88,7 +89,8 @@ def _axolotl(words: Words) -> Launch:
     split = words.index("--") if "--" in words else len(words)
     options = {name: values[0] if values else None for name, values, _ in _options(words[split + 1 :])}
     config = next((word for word in words[:split] if word.endswith((".yml", ".yaml")) and not is_option(word)), None)
-    launcher, arguments = None, []
+    arguments: list[str] = []
+    launcher = None
     for name, values, own in _options(tuple(word for word in words[:split] if word != config)):
         if name in ("cloud", "sweep"):
             raise InputError("starts other jobs than this one; check each config by itself", key=f"--{name}")

@@ -29,7 +29,22 @@ def install(samples: Samples) -> None:
         samples.allow_missing_tokenizer()
         after_import("datasets", functools.partial(_patch_loading, samples, "load_dataset"))
         after_import("trl.scripts.utils", functools.partial(_patch_loading, samples, "get_dataset"))
+        after_import("trl.scripts.utils", functools.partial(_patch_parser, samples))
         after_import(f"trl.trainer.{script[1]}_trainer", functools.partial(_patch_trainer, samples, script[1]))
+
+
+def _patch_parser(samples: Samples, module: Any) -> None:
+    """The scripts pass over a config's unknown keys in silence."""
+    set_defaults = module.TrlParser.set_defaults_with_config
+
+    @functools.wraps(set_defaults)
+    def set_and_warn(parser: Any, **config: Any) -> Any:
+        unknown = set_defaults(parser, **config)
+        for key in (key for key in config if f"--{key}" in unknown):
+            samples.session.warn(f"TRL's script has no argument `{key}`")
+        return unknown
+
+    module.TrlParser.set_defaults_with_config = set_and_warn
 
 
 def _patch_loading(samples: Samples, name: str, module: Any) -> None:
