@@ -7,6 +7,7 @@ from math import hypot
 from msgspec.structs import replace
 
 from gpuprobe.errors import CannotTellError
+from gpuprobe.estimator.core.likely_error import allowance_error
 from gpuprobe.estimator.core.peaks import LIKELY_ERROR
 from gpuprobe.estimator.core.states import Placement, outside_pool
 from gpuprobe.estimator.trace.command.messages import DryRun
@@ -24,7 +25,8 @@ OUT_OF_TIME = "it ran out of time"
 _NOTABLE_HOST_BYTES = 4 * GIB
 
 
-def _account(failure: Failure) -> str:
+def account_of(failure: Failure) -> str:
+    """The problem, and when and where it arose."""
     text = f"{failure.problem} (during {failure.stage})"
     if failure.operation:
         text += f"; operation: {failure.operation}"
@@ -39,7 +41,7 @@ def error_of(failure: Failure, limit_seconds: float) -> CannotTellError:
         failure = replace(
             failure, problem=f"it took more than {limit_seconds:g} s; GPUPROBE_TRACE_TIMEOUT sets the limit"
         )
-    return CannotTellError(f"the dry run stopped: {_account(failure)}")
+    return CannotTellError(f"the dry run stopped: {account_of(failure)}")
 
 
 def _trace_of(run: DryRun) -> Trace:
@@ -79,7 +81,8 @@ def footprint_of(job: Job, run: DryRun, device: Device, *, need_only: bool = Fal
     peaks = peaks_of(trace, placement, expandable=expandable, need_only=need_only)
     unmodelled = {printable(text): only_adds for text, only_adds in run.unmodelled.items()}
     if run.failure:
-        unmodelled[f"the rest of the script, which stopped: {_account(run.failure)}"] = True
+        unmodelled[f"the rest of the script, which stopped: {account_of(run.failure)}"] = True
+    libraries = outside_pool(placement, *run.communicators)
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
     host_bytes = run.host_bytes * (run.gpus if run.communicators else 1)
     return Footprint(
@@ -92,11 +95,12 @@ def footprint_of(job: Job, run: DryRun, device: Device, *, need_only: bool = Fal
         tensor_peak_bytes=peaks.tensor,
         pool_peak_bytes=peaks.pool,
         breakdown=peaks.breakdown,
-        outside_pool=outside_pool(placement, *run.communicators),
+        outside_pool=libraries,
         attention_fallback=fallback_of(trace, placement, peaks.need, expandable=expandable),
         largest_allocation_bytes=peaks.largest,
         # The doubts are of separate things, so they add as independent errors do.
         likely_error=peaks.likely_error(hypot(LIKELY_ERROR, *run.doubts.values())),
+        allowance_error_bytes=allowance_error(peaks, libraries, 0),
         assumptions=(f"dry run with {versions}", *map(printable, run.assumptions)),
         unmodelled=tuple(unmodelled),
         only_adds=frozenset(text for text, only_adds in unmodelled.items() if only_adds),

@@ -43,7 +43,7 @@ class Activity:
         self.backwards = self.batches = self._steps = 0
         # The sum of those counts. A loop in whose iteration it does not change is left alone.
         self.ticks = 0
-        self.phases = {"load": None}
+        self._phases = {"load"}
         self.has_optimizer = False
         # Of the batch that a loader gave last, and of the one that the first training pass used.
         self.last_batch_size: int | None = None
@@ -58,6 +58,11 @@ class Activity:
         self._models: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._trained: set[int] = set()
         self._stepping = 0
+
+    @property
+    def phases(self) -> list[str]:
+        """Those that were seen, in their usual order."""
+        return [phase for phase in ("load", *_STAGES) if phase in self._phases]
 
     @property
     def steps(self) -> int:
@@ -102,7 +107,7 @@ class Activity:
 
     def enter(self, phase: str) -> None:
         self._ledger.phase, self._ledger.part = phase, _PARTS.get(phase, "activations")
-        self.phases[phase] = None
+        self._phases.add(phase)
         self._session.enter(_STAGES[phase])
 
     def took_batch(self, size: int | None) -> None:

@@ -37,6 +37,10 @@ _FAKE_MODE = getattr(getattr(torch._C, "_TorchDispatchModeKey", None), "FAKE", N
 _KEEPS_REGISTERED_KERNEL = ("aten", "prims", "profiler")
 
 
+def _first(tensor: Any, *_: Any) -> Any:
+    return tensor
+
+
 def _is_large_float(tensor: Any) -> bool:
     is_dense_float = tensor.is_floating_point() and tensor.layout == torch.strided
     return bool(is_dense_float and tensor.numel() * tensor.element_size() >= _LEAST_HOLLOW_BYTES)
@@ -72,8 +76,8 @@ class ScriptDevice(HollowDevice):
         self.rules: dict[str, Callable[..., Any]] = {
             # Hollow gradients never overflow, so no step is skipped.
             "aten::_amp_foreach_non_finite_check_and_unscale_": lambda *_: None,
-            "aten::_amp_update_scale_": lambda *arguments: arguments[0],
-            "_c10d_functional::wait_tensor": lambda tensor: tensor,
+            "aten::_amp_update_scale_": _first,
+            "_c10d_functional::wait_tensor": _first,
         }
         # Each is asked for a rule for an operation from outside torch that `rules` does not have.
         self.rule_finders: list[Callable[[Any], Callable[..., Any] | None]] = []

@@ -56,7 +56,7 @@ def _row_lengths(dataset: Any) -> Any:
 
 def _lengths(array: Any) -> Any:
     import numpy
-    from pyarrow import compute, types
+    from pyarrow import compute, types  # type: ignore[import-not-found, unused-ignore]
 
     kind = array.type
     if types.is_string(kind) or types.is_large_string(kind):

@@ -81,7 +81,7 @@ def dry_run(session: Session, loops: Loops, build: dict[str, Any], failure: dict
         "events": [numbers[each] if each >= 0 else ~numbers[~each] for each in events if max(each, ~each) in numbers],
         "convolutions": [(numbers[block], each) for block, each in ledger.convolutions if block in numbers],
         "streams": {numbers[block]: stream for block in blocks if (stream := ledger.entries[block].stream)},
-        "phases": list(activity.phases),
+        "phases": activity.phases,
         "peak_at": peak_at,
         "growth": _growth(loops),
         "host_bytes": on_host + resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
