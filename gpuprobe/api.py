@@ -181,7 +181,9 @@ def plan(
     size = _size(host_memory, "--host-memory")
     host = None if names else _this_host(job, backends, timeout, None)
     ram = None if size is None else HostMemory(available_bytes=size)
-    return plan_job(job, names, host, ram, Policy(choose_any=True, strict=strict, environ=os.environ), progress)
+    return plan_job(
+        job, names, host, ram, Policy(choose_any=True, strict=strict, environ=os.environ), progress, corrector
+    )
 
 
 def _judge(

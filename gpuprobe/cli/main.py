@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -66,6 +67,7 @@ def main() -> NoReturn:
         if os.environ.get("GPUPROBE_DEBUG"):
             raise
         status = _fail(GpuprobeError(f"internal error: {error!r}; GPUPROBE_DEBUG=1 shows where"))
+    gc.freeze()  # Spares the collection at exit.
     sys.exit(status)
 
 
