@@ -116,8 +116,8 @@ def test_a_pipeline_takes_few_denoising_steps(measure):
 _WEIGHTS, _RANKS = 32 * 4096 * 4096, 4
 
 
-def zero(**settings):
-    launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={_RANKS}"]
+def zero(ranks=_RANKS, **settings):
+    launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     estimate = gpuprobe.estimate({"command": [*launch, str(SCRIPTS / "zero.py"), json.dumps(settings)]}, gpu="H100")
     assert not estimate.unmodelled
     return estimate
@@ -132,8 +132,8 @@ def test_zero_shares_out_the_state(stage, whole, shared):
 
 
 def test_offload_moves_the_state_to_the_host():
-    # By default, gathered weights stay on the card if they are needed again within a billion others.
-    on_host = {"device": "cpu"}
-    estimate = zero(stage=3, offload_optimizer=on_host, offload_param=on_host, stage3_max_reuse_distance=0)
+    # By default it prefetches up to a billion weights, which is all of them.
+    limits = {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": 2**25}
+    estimate = zero(2, stage=3, offload_optimizer={"device": "cpu"}, offload_param={"device": "cpu"}, **limits)
     assert estimate.tensor_peak_bytes < _WEIGHTS
     assert estimate.host_bytes > 16 * _WEIGHTS

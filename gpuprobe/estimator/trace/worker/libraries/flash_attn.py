@@ -33,7 +33,7 @@ def install(session: Session) -> None:
     )
     replace(native, package="flash_attn")
     for name in ("flash_attn_interface", "flash_attn.cute"):
-        after_import(name, lambda module: vars(module).update(public_functions(session)))
+        after_import(name, lambda module: module.__dict__.update(public_functions(session)))
 
 
 def public_functions(session: Session) -> dict[str, Any]:
