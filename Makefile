@@ -25,7 +25,7 @@ test-cluster: dev
 	$(BIN)/pytest -m cluster
 
 test-stacks: .venv-stacks/.installed
-	.venv-stacks/bin/pytest -m stacks
+	PATH="$(CURDIR)/.venv-stacks/bin:$$PATH" .venv-stacks/bin/pytest -m stacks
 
 bench: dev .venv-stacks/.installed .venv-vision/.installed
 	STACKS_PYTHON=$(CURDIR)/.venv-stacks/bin/python VISION_PYTHON=$(CURDIR)/.venv-vision/bin/python \
