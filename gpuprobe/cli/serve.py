@@ -6,9 +6,7 @@ from typing import Any
 import click
 
 from gpuprobe.cli.options import DURATION, Parsed, backends_option, timeout_option
-from gpuprobe.cli.output import echo
 from gpuprobe.serve.listener import parse_address
-from gpuprobe.text import printable
 
 _Command = Callable[..., None]
 
@@ -60,6 +58,6 @@ def command(**options: Any) -> None:
       curl -s localhost:9840/metrics | grep memory_free
       curl -s localhost:9840/api/v1/preflight -d 'memory: 12GiB'
     """
-    from gpuprobe.serve.daemon import Settings, serve
+    from gpuprobe.cli.serve_process import restart_as_daemon
 
-    serve(Settings(**options), log=lambda line: echo(printable(line), err=True))
+    restart_as_daemon(options)

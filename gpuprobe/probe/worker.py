@@ -29,7 +29,7 @@ _SETTINGS = {
 }
 
 
-def _import_paths() -> list[str]:
+def import_paths() -> list[str]:
     """Where an interpreter that is started without `site` finds gpuprobe and its dependencies."""
     return [*filter(None, sys.path), os.path.dirname(os.path.dirname(gpuprobe.__file__))]
 
@@ -47,7 +47,7 @@ class Worker:
             stdin, self._requests, self._replies, stdout, self._stderr, stderr = descriptors
             self.pid = os.posix_spawn(
                 sys.executable,
-                [sys.executable, "-S", "-c", _START, backend, str(os.getpid()), *_import_paths()],
+                [sys.executable, "-S", "-c", _START, backend, str(os.getpid()), *import_paths()],
                 environ,
                 file_actions=[(os.POSIX_SPAWN_DUP2, end, number) for number, end in enumerate((stdin, stdout, stderr))],
                 setpgroup=0,

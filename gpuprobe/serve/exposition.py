@@ -1,19 +1,24 @@
-"""Metrics as Prometheus text or OpenMetrics. Each series is laid out once, and a poll only fills in the values.
-
-prometheus-client would load TLS and three web servers, a fifth of the daemon's memory. The tests compare with it.
-"""
+"""Metrics as Prometheus text or OpenMetrics. prometheus-client writes the series; a poll only fills in their values."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
+
+import prometheus_client
+from prometheus_client.openmetrics.exposition import generate_latest
 
 from gpuprobe.serve.metric import Key, Metric, PageData
 
 TEXT = "text/plain; version=0.0.4; charset=utf-8"
 OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
 
-# The formats' three escapes in a label's value, and a template's own.
-_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "%": "%%"})
+
+class _Collector(NamedTuple):
+    family: prometheus_client.Metric
+
+    def collect(self) -> list[prometheus_client.Metric]:
+        return [self.family]
 
 
 class _Family:
@@ -37,15 +42,20 @@ class _Family:
         series = self._metric.read(data)
         values = tuple(series.values())
         if list(series) != list(self._templates):
-            self._templates = {key: self._templates.get(key) or self._template(key) for key in series}
+            known = self._templates | self._lay_out([key for key in series if key not in self._templates])
+            self._templates = {key: known[key] for key in series}
         elif values == self._values:
             return
         self.lines, self._values = b"".join(self._templates.values()) % values, values
 
-    def _template(self, key: Key) -> bytes:
-        pairs = sorted(zip(self._metric.labels, key, strict=True))
-        labels = ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in pairs if value)
-        return f"{self._metric.name}{labels and f'{{{labels}}}'} %.15g\n".encode()
+    def _lay_out(self, keys: list[Key]) -> dict[Key, bytes]:
+        name, labels = self._metric.name, self._metric.labels
+        family = prometheus_client.Metric(name, "", "gauge")
+        for key in keys:
+            family.add_sample(name, {label: value for label, value in zip(labels, key, strict=True) if value}, 0)
+        written: bytes = generate_latest(_Collector(family))  # type: ignore[no-untyped-call]
+        series = (line.rpartition(b" ")[0] for line in written.split(b"\n") if line and not line.startswith(b"#"))
+        return {key: each.replace(b"%", b"%%") + b" %.15g\n" for key, each in zip(keys, series, strict=True)}
 
 
 class Exposition:
