@@ -39,3 +39,16 @@ def test_the_share_is_of_cudas_total(nvml, serve):
     for index in range(2):
         nvml.set(index, reserved=GIB, free=79 * GIB)
     assert whole - cache() == GIB // 2
+
+
+@pytest.mark.parametrize(("gpus", "leased"), [('"device=1"', [0, 41]), ("all", [41, 0])])
+def test_a_container_is_leased_the_gpu_that_it_takes(nvml, serve, gpus, leased):
+    program, _, *arguments = serve
+    docker = program.rename(program.with_name("docker"))
+    # Left to choose, `run` would take the other card, which is emptier.
+    nvml.set(leased.index(41), free=60 * GIB)
+    words = [docker, "run", "--gpus", gpus, "vllm/vllm-openai", *arguments, "--gpu-memory-utilization", "0.5"]
+    done = gpuprobe("run", "--", *words)
+    assert done.returncode == 0, done.stderr
+    found = [device["leased_bytes"] / GIB for device in json.loads(done.stdout)["devices"]]
+    assert found == pytest.approx(leased, abs=1)
