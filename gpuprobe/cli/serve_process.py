@@ -23,6 +23,8 @@ _START = (
 )
 # glibc would keep a heap for each thread, and hold on to the room of every page of metrics that it has freed.
 _MALLOC = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
+# The standard library loads these where it can, and does without them. Each brings a C library that we never call.
+_UNUSED_MODULES = ("bz2", "lzma", "_uuid")
 
 
 def restart_as_daemon(options: dict[str, Any]) -> NoReturn:
@@ -35,6 +37,7 @@ def restart_as_daemon(options: dict[str, Any]) -> NoReturn:
 
 
 def main() -> None:
+    sys.modules.update(dict.fromkeys(_UNUSED_MODULES))  # type: ignore[arg-type]
     from gpuprobe.serve.daemon import Settings, serve
 
     with suppress(OSError), open(_NAME, "w") as name:

@@ -166,6 +166,13 @@ def test_a_small_body_cannot_expand_through_aliases(nvml):
     assert (reply.status, len(reply.body) < 1000) == (400, True)
 
 
+def test_it_loads_no_compressor_but_gzips(nvml):
+    with Daemon("--backends", "nvml") as daemon:
+        daemon.wait_until_ready().scrape()
+        loaded = " ".join(each.path for each in psutil.Process(daemon.process.pid).memory_maps())
+    assert ("bz2" in loaded, "lzma" in loaded) == (False, False)
+
+
 def test_it_can_be_found_by_its_name_and_arguments(nvml):
     with Daemon("--backends", "nvml") as daemon:
         process = psutil.Process(daemon.process.pid)
