@@ -34,7 +34,7 @@ def plan_job(
     ram: HostMemory | None,
     policy: Policy,
     progress: Progress | None,
-    corrector: Callable[[Job], Correct | None] = lambda _: None,
+    corrector: Callable[[Job], Correct | None],
 ) -> CapacityPlan:
     """The cards are those named, or else the host's, or else common ones. Raises CannotTellError.
 

@@ -79,6 +79,15 @@ def test_running_out_of_memory_turns_a_fit_into_a_rejection(stage):
     assert need() == 30
 
 
+def test_a_plan_counts_a_run_that_ran_out_of_memory(stage):
+    job = replace(load_job("job.yaml"), command=tuple(PUPPET))
+    assert api.plan(job, gpu="A100-80GB").cards[0].min_gpus == 1
+    stage.measured(79, ending=CRASH)
+    plan = api.plan(job, gpu=["A100-80GB", "H200"])
+    assert [card.min_gpus for card in plan.cards] == [None, 1]
+    assert "run out of memory on A100-80GB" in plan.warnings[0]
+
+
 def test_a_neighbour_that_no_sample_saw_does_not_condemn_the_whole_card(stage):
     crowded_out = OUT_OF_MEMORY.replace("79.00", "10.00").replace("78.00", "9.00")
     stage.measured(10, ending=f"echo '{crowded_out}' >&2; exit 1")
