@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ..faults import calling_line
 from ..hollow import leaves
 from .ledger import HOST
 from .session import Session
@@ -169,12 +170,12 @@ class Activity:
         phase = self._ledger.phase
         if device.ledger.used_on_gpus:
             self.enter("backward")
-        device.in_backward = True
+        device.in_backward, device.ledger.backward_line = True, calling_line()
         try:
             with device.showing_devices():
                 yield
         finally:
-            device.in_backward = False
+            device.in_backward, device.ledger.backward_line = False, None
         self.backwards += 1
         self.ticks += 1
         self.batch_size = self.batch_size or self.last_batch_size

@@ -166,6 +166,9 @@ class Branches:
             # An endless loop may have its only way out in the loop inside it.
             self._loops.active[0].has_exit |= self._loops.active[0].length is None
         if loop.trains and not loop.holds_training_loop:
-            self._loops.step_limit = iterations
+            # A counter that has been moved on is nearer to its limit than the iterations that have run would make it.
+            self._loops.step_limit = max(iterations, self._loops.step_limit or 0)
+        if loop.is_cut:
+            return
         if loop.length is None or (iterations < loop.length and not loop.holds_training_loop):
             loop.length = iterations

@@ -30,11 +30,11 @@ class Entry:
 
     __slots__ = ("charge", "gpu", "line", "phase", "stream")
 
-    def __init__(self, here: _Here, charge: int, phase: str) -> None:
+    def __init__(self, here: _Here, charge: int, phase: str, line: tuple[str, int] | None) -> None:
         self.gpu, self.stream = here.gpu, here.stream
         self.charge = charge
         self.phase = phase
-        self.line = calling_line()
+        self.line = line
 
 
 class ScriptLedger(Ledger):
@@ -43,6 +43,8 @@ class ScriptLedger(Ledger):
         self.recording = True
         self.phase, self.part = "load", "other tensors"
         self.here = _Here()
+        # The line that began the backward pass that is under way, which spares a walk up the stack for each block.
+        self.backward_line: tuple[str, int] | None = None
         self.entries: list[Entry] = []
         # The blocks that have not been given back.
         self.alive: set[int] = set()
@@ -54,7 +56,7 @@ class ScriptLedger(Ledger):
         self._lock = threading.RLock()
 
     def take(self, nbytes: int, part: str | None = None) -> int:
-        entry = Entry(self.here, nbytes + -nbytes % _BLOCK, self.phase)
+        entry = Entry(self.here, nbytes + -nbytes % _BLOCK, self.phase, self.backward_line or calling_line())
         with self._lock:
             index = super().take(nbytes, part)
             self.entries.append(entry)

@@ -160,7 +160,12 @@ class _Rewriter(ast.NodeTransformer):
         words = _words(test)
         decides = any(isinstance(each, (ast.Gt, ast.GtE, ast.Lt, ast.LtE, ast.Call)) for each in ast.walk(test))
         evaluates = any(_EVALUATES.search(called_name(each)) for each in within(node.body))
-        if evaluates and decides and role == "branch" and not words & {"compare", "remainder", "isinstance", "hasattr"}:
+        if (
+            evaluates
+            and decides
+            and role == "branch"
+            and not words & {"compare", "remainder", "isinstance", "hasattr", "len"}
+        ):
             is_timed = any(map(_CLOCK.search, words))
             test = ast.copy_location(_hook("before_evaluation", self._place(node), is_timed, test), test)
         self.generic_visit(node)

@@ -134,7 +134,7 @@ class _LightningHooks:
         for growth in self.loop.inner_growths:
             if growth.oldest not in self._loops.session.device.ledger.alive and isfinite(trainer.num_training_batches):
                 # The end of the epoch has let it go.
-                growth.iterations = min(growth.iterations or inf, trainer.num_training_batches)
+                growth.iterations = int(min(growth.iterations or inf, trainer.num_training_batches))
 
 
 def _shorten_lightning(loaders: Loaders, package: Any) -> None:
