@@ -27,9 +27,8 @@ test-cluster: dev
 test-stacks: .venv-stacks/.installed
 	PATH="$(CURDIR)/.venv-stacks/bin:$$PATH" .venv-stacks/bin/pytest -m stacks
 
-bench: dev .venv-stacks/.installed .venv-vision/.installed
-	STACKS_PYTHON=$(CURDIR)/.venv-stacks/bin/python VISION_PYTHON=$(CURDIR)/.venv-vision/bin/python \
-		$(BIN)/python -m benchmarks.bench
+bench: dev .venv-stacks/.installed
+	STACKS_PYTHON=$(CURDIR)/.venv-stacks/bin/python $(BIN)/python -m benchmarks.bench
 
 soak: dev
 	$(BIN)/python -m benchmarks.soak
@@ -58,10 +57,10 @@ dev: .venv/.dev
 	$(BIN)/pip install --quiet --group lint --group test --group frameworks
 	@touch $@
 
-# An environment for each of the groups `stacks` and `vision`. accelerate imports DeepSpeed wherever that is installed,
-# which would slow every test, and torchvision needs a torch of its own.
-.venv-%/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install --quiet --upgrade 'pip>=25.1'
-	.venv-$*/bin/pip install --quiet --editable . --group $*
+# These have an environment of their own, because accelerate imports DeepSpeed wherever that is installed, which would
+# slow every test.
+.venv-stacks/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-stacks
+	.venv-stacks/bin/pip install --quiet --upgrade 'pip>=25.1'
+	.venv-stacks/bin/pip install --quiet --editable . --group stacks
 	@touch $@

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpuprobe.admit.decide import decide
 from gpuprobe.admit.kernels import build_all
 from gpuprobe.admit.need import estimate_on
-from gpuprobe.admit.placement import Policy, Question, likely_device
+from gpuprobe.admit.placement import Policy, Question, likely_device, with_all_gpus
 from gpuprobe.admit.sizing import Progress, footprint_of, resolved, with_gpus_used
 from gpuprobe.errors import CannotTellError, InputError
 from gpuprobe.footprint import GENERIC_CARD, Estimate, Footprint
@@ -195,6 +195,8 @@ def _judge(
     timeout: float,
     progress: Progress | None,
 ) -> Verdict:
+    with suppress(CannotTellError):  # The last reading reports it.
+        job = with_all_gpus(job, partial(read_hosts, job), policy)
     try:
         footprint = footprint_of(job, card=partial(_card, job, read_hosts, policy), layers=layers, progress=progress)
     except CannotTellError as error:
@@ -217,7 +219,7 @@ def _judge(
 
 
 def _card(job: Job, read_hosts: Callable[[Job], Sequence[Snapshot]], policy: Policy) -> Device:
-    with suppress(CannotTellError):  # The second reading reports it.
+    with suppress(CannotTellError):  # The last reading reports it.
         return likely_device(job, read_hosts(job), policy)
     return GENERIC_CARD
 

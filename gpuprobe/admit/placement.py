@@ -124,6 +124,19 @@ def unsized(job: Job, policy: Policy) -> Question:
     return Question(replace(job, kernels=()), Footprint(method="declared", breakdown={}), policy, None, {})
 
 
+def with_all_gpus(job: Job, read_hosts: Callable[[], Sequence[Snapshot]], policy: Policy) -> Job:
+    """The job with a real host's GPU count, where its launcher starts a process for each GPU that it finds."""
+    if not job.is_command or job.gpus is not None:
+        return job
+    from gpuprobe.job.command import command_of
+
+    if not command_of(job).all_gpus:
+        return job
+    question = unsized(job, replace(policy, choose_any=True))
+    count = max((len(fit_host(question, host).usable) for host in read_hosts()), default=0)
+    return replace(job, gpus=count) if count > 1 else job
+
+
 def likely_device(job: Job, hosts: Sequence[Snapshot], policy: Policy) -> Device:
     """The card that the job would be judged on, before its size is known: of those that it could get, the roomiest."""
     firsts = [fit for host in hosts for fit in fit_host(unsized(job, policy), host).chosen[:1]]

@@ -13,7 +13,7 @@ import click
 from msgspec.structs import replace
 
 from gpuprobe.admit.kernels import build_all
-from gpuprobe.admit.placement import Policy, Question, likely_device
+from gpuprobe.admit.placement import Policy, Question, likely_device, with_all_gpus
 from gpuprobe.admit.sizing import footprint_of, resolved, with_gpus_used
 from gpuprobe.cli import options, run_text
 from gpuprobe.cli.job_command import JobCommand, read_job
@@ -84,6 +84,7 @@ def command(
     policy = Policy(choose_any=chosen is None, strict=strict, environ=os.environ if chosen is None else chosen)
     with HostProbe(backends, timeout) as probe:
         read_host = partial(probe.snapshot, job.runtime)
+        job = with_all_gpus(job, lambda: [read_host()], policy)
         footprint = _footprint(job, read_host, policy)
         job = with_gpus_used(job, footprint)
         built = build_all(job, read_host(), timeout) if job.kernels else {}

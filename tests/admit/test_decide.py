@@ -3,7 +3,8 @@ from msgspec.structs import replace
 
 import gpuprobe
 from gpuprobe.admit.decide import Policy, decide
-from gpuprobe.admit.sizing import footprint_of
+from gpuprobe.admit.placement import with_all_gpus
+from gpuprobe.admit.sizing import footprint_of, resolved
 from gpuprobe.cli.render import verdict_text
 from gpuprobe.footprint import Footprint, Growth, Pool
 from gpuprobe.job.load import job_from_mapping
@@ -233,3 +234,19 @@ def test_an_arc_card_refuses_one_large_buffer():
 def test_a_rejection_within_the_likely_error_says_so():
     assert "might run all the same" in verdict_of(estimated(20), card(0, 20)).warnings[0]
     assert verdict_of(estimated(40), card(0, 20)).warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("words", "visible", "count"),
+    [
+        ("torchrun --nproc-per-node=gpu", {}, 4),
+        ("deepspeed", {"CUDA_VISIBLE_DEVICES": "1,3"}, 2),
+        ("torchrun --nproc-per-node=3", {}, 3),
+        ("python", {}, None),
+    ],
+)
+def test_a_launcher_that_takes_every_gpu_is_shown_the_hosts(tmp_path, words, visible, count):
+    (tmp_path / "train.py").write_text("import torch")
+    job = resolved(job_from_mapping({"command": [*words.split(), str(tmp_path / "train.py")]}))
+    four = host(*(card(index, 70) for index in range(4)))
+    assert with_all_gpus(job, lambda: [four], Policy(environ=visible)).gpus == count
