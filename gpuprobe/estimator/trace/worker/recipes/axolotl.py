@@ -23,6 +23,7 @@ _LARGE_IMAGE = 2048
 
 def install(samples: Samples) -> None:
     after_import("axolotl", lambda _: _on_start(samples))
+    after_import("axolotl.loaders.tokenizer", functools.partial(_note_special_tokens, samples))
     after_import("axolotl.utils.data.sft", functools.partial(_patch, samples, "prepare_datasets"))
     after_import("axolotl.utils.data.rl", functools.partial(_patch, samples, "prepare_preference_datasets"))
 
@@ -30,6 +31,18 @@ def install(samples: Samples) -> None:
 def _on_start(samples: Samples) -> None:
     os.environ["AXOLOTL_DO_NOT_TRACK"] = "1"
     samples.allow_missing_tokenizer()
+
+
+def _note_special_tokens(samples: Samples, module: Any) -> None:
+    """axolotl refuses an adapter beside special tokens that the tokenizer lacks."""
+    load = module.load_tokenizer
+
+    @functools.wraps(load)
+    def load_tokenizer(cfg: Any) -> Any:
+        samples.special_tokens = [token for token in (cfg.special_tokens or {}).values() if isinstance(token, str)]
+        return load(cfg)
+
+    module.load_tokenizer = load_tokenizer
 
 
 def _patch(samples: Samples, name: str, module: Any) -> None:

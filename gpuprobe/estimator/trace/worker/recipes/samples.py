@@ -50,15 +50,18 @@ class Samples:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.has_real_tokenizer = True
+        # Those that the config names.
+        self.special_tokens: list[str] = []
 
     def allow_missing_tokenizer(self) -> None:
         tokenizer.install(self._on_missing_tokenizer)
 
-    def _on_missing_tokenizer(self) -> None:
+    def _on_missing_tokenizer(self) -> list[str]:
         self.has_real_tokenizer = False
         self.session.assume(
             "the model's tokenizer is not at hand, so tokens that the config adds are taken to be in it"
         )
+        return self.special_tokens
 
     def real_or(self, load: Callable[[], T], synthetic: Callable[[], T]) -> T:
         """What `load` gives, or `synthetic` when the data or its tokenizer is missing. Other faults are the job's."""

@@ -22,12 +22,13 @@ _LOADERS = {
 }
 
 
-def install(on_missing: Callable[[], None]) -> None:
+def install(on_missing: Callable[[], list[str]]) -> None:
+    """`on_missing` is told of each stand-in, and gives the special tokens that it must have."""
     for module, name in _LOADERS.items():
         after_import(module, functools.partial(_fall_back, name=name, on_missing=on_missing))
 
 
-def _fall_back(module: Any, name: str, on_missing: Callable[[], None]) -> None:
+def _fall_back(module: Any, name: str, on_missing: Callable[[], list[str]]) -> None:
     loader = getattr(module, name)
     load = loader.from_pretrained.__func__
 
@@ -40,8 +41,9 @@ def _fall_back(module: Any, name: str, on_missing: Callable[[], None]) -> None:
         except Exception:
             if _has_files(source, options):
                 raise
-        on_missing()
-        return _of_bytes(str(source), options.get("padding_side") or "right")
+        tokenizer = _of_bytes(str(source), options.get("padding_side") or "right")
+        tokenizer.add_tokens(on_missing(), special_tokens=True)
+        return tokenizer
 
     loader.from_pretrained = classmethod(from_pretrained)
 
