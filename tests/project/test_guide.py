@@ -18,7 +18,7 @@ ADDRESS = "http://127.0.0.1:9840"
 SECTIONS = {
     f"{page}: {section.splitlines()[0]}": steps
     for page in ("README.md", "docs/guide.md")
-    for section in re.split(r"(?m)^#+ ", (ROOT / page).read_text())
+    for section in re.split(r"(?m)^#{1,2} (?=\w)", (ROOT / page).read_text())
     if (steps := re.findall(r"(?m)^\$ (.*)\n((?:[^$`\n].*\n|\n(?!\$))*)", section))
 }
 
