@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -29,6 +27,7 @@ SettingsAt = Callable[[int], Settings]
 _MOST_INTERPOLATIONS = 8
 # With no upper bound yet, a guess may be this many times the largest value that fits.
 _LONGEST_STRIDE = 64
+_FEW_TRIES, _NEAR = 2, 0.8
 
 
 class Outcome(NamedTuple):
@@ -126,13 +125,15 @@ class Search:
         """The smallest value that can be sized. Batch normalization may refuse one sample, and a loss one token."""
         return 2 if self.run(settings_at(1)) is None else 1
 
-    def largest(self, settings_at: SettingsAt, low: int, high: int | None = None, deadline: float = math.inf) -> int:
+    def largest(self, settings_at: SettingsAt, low: int, high: int | None = None, *, exact: bool = True) -> int:
         """The value that fits while the next does not. `low` fits, and `high`, if given, does not.
 
-        Once the monotonic clock passes `deadline`, it is the largest so far that fits.
+        Unless it must be `exact`, the search ends after a few tries, with a value that fits and is near the edge.
         """
         before, steps = None, 0
-        while (high is None or high - low > 1) and time.monotonic() < deadline:
+        while high is None or high - low > 1:
+            if not exact and high and steps >= _FEW_TRIES and low >= _NEAR * high:
+                break
             # The line through the two bounds, or with no upper one, through the last two values that fit.
             other = high or before
             edge = self._edge(settings_at, low, other) if other and steps < _MOST_INTERPOLATIONS else None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -24,8 +23,6 @@ _FIXED_PARTS = (WEIGHTS, GRADIENTS, OPTIMIZER, "context")
 _DOMINANT_SHARE = 0.25
 # A shorter sequence than this is no use to anyone, so it is not offered.
 _SHORTEST_SEQUENCE = 128
-# Once a dry run has found a value that fits, further ones look for a larger value for at most this long.
-_REFINING_SECONDS = 30
 
 
 def _has_bf16(device: Device) -> bool:
@@ -42,7 +39,6 @@ class SmallerJob:
         # Each try of a command is another dry run, so it gets only the changes that most often help.
         self._slow = search.variants.slow
         self._engine = self._footprint.method == "serving"
-        self._deadline = time.monotonic() + _REFINING_SECONDS if self._slow else math.inf
         self._batches: dict[str, Change | None] = {}
 
     def changes(self) -> list[Change]:
@@ -151,13 +147,15 @@ class SmallerJob:
         return Change(settings, summary) | others
 
     def _largest(self, settings_at: SettingsAt, too_large: int, least: Callable[[], int]) -> int | None:
-        if self._slow and (guess := self._first_guess(too_large)) > 2:
-            if self._search.fits(settings_at(guess)):
-                return self._search.largest(settings_at, guess, too_large, self._deadline)
-            too_large = guess
+        guess = self._first_guess(too_large) if self._slow else 0
+        for value in (guess, guess * 9 // 10):
+            if 2 < value < too_large:
+                if self._search.fits(settings_at(value)):
+                    return self._search.largest(settings_at, value, too_large, exact=False)
+                too_large = value
         if (low := least()) >= too_large or not self._search.fits(settings_at(low)):
             return None
-        return self._search.largest(settings_at, low, too_large, self._deadline)
+        return self._search.largest(settings_at, low, too_large, exact=not self._slow)
 
     def _first_guess(self, too_large: int) -> int:
         """The value that would fit if all but the model's states shrank in proportion. It saves a dry run."""
