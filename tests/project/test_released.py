@@ -15,7 +15,7 @@ from gpuprobe.leases.folder import HeldFile, make_lease_folder
 from gpuprobe.leases.queue import Place
 from gpuprobe.leases.records import with_leases
 from gpuprobe.probe.saved import read_snapshot
-from gpuprobe.serve.dcgm import dcgm_metrics
+from gpuprobe.serve.dcgm import DCGM_METRICS
 from tests.admit.hosts import card, host
 from tests.project.interface import interface
 from tests.serve.daemon import Daemon, Scrape
@@ -29,7 +29,7 @@ VERSION_1 = ROOT / "tests/launch/formats/v1"
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
 def test_every_released_name_is_still_there(release):
-    samples = Scrape(written(HOST, (*OURS, *dcgm_metrics()))).samples
+    samples = Scrape(written(HOST, (*OURS, *DCGM_METRICS))).samples
     today = interface() | {"metrics": [f"{each.name}{{{label}}}" for each in samples for label in ("", *each.labels)]}
     lost = {part: sorted(set(names) - set(today[part])) for part, names in json.loads(release.read_text()).items()}
     assert lost == {part: [] for part in today}
