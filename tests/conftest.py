@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import Phase, settings
@@ -9,6 +10,9 @@ pytest_plugins = ["tests.rigs.fixtures"]
 _PHASES = [Phase.explicit, Phase.generate]
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None, phases=_PHASES)
 settings.load_profile("seeded")
+
+# A run that a shell started in the background ignores Ctrl-C, and so would every process that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _STEERING = ("GPUPROBE_", "CUDA_VISIBLE", "CUDA_DEVICE", "HIP_VISIBLE", "ROCR_VISIBLE", "GPU_DEVICE", "PYTORCH_")
 
