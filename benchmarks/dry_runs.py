@@ -1,7 +1,6 @@
 """What a dry run costs, beside importing the script's libraries and nothing else.
 
-A script's interpreter is named by a variable, since torchvision and the training libraries need environments of their
-own. It is this one by default.
+STACKS_PYTHON names the scripts' interpreter, since the training libraries have an environment of their own.
 """
 
 from __future__ import annotations
@@ -22,6 +21,7 @@ from tests.support import ROOT
 
 _SCRIPTS = Path(__file__).parent / "scripts"
 _GPUPROBE = str(Path(sys.executable).with_name("gpuprobe"))
+_PYTHON = os.environ.get("STACKS_PYTHON", sys.executable)
 _ROUNDS = 3
 
 
@@ -36,12 +36,12 @@ class Cost(NamedTuple):
 
 
 def resnet() -> Cost:
-    return _measure(os.environ.get("VISION_PYTHON", sys.executable), "resnet.py")
+    return _measure(_PYTHON, "resnet.py")
 
 
 def qlora() -> Cost:
     config = ROOT / "examples" / "llama-8b.json"
-    return _measure(os.environ.get("STACKS_PYTHON", sys.executable), "qlora.py", str(config))
+    return _measure(_PYTHON, "qlora.py", str(config))
 
 
 def _measure(python: str, script: str, *arguments: str) -> Cost:
