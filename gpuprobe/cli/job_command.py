@@ -30,7 +30,13 @@ class JobCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
         words = tuple(args[cut + 1 :])
-        if (extra := super().parse_args(ctx, args[:cut])) and not ctx.resilient_parsing:
+        try:
+            extra = super().parse_args(ctx, args[:cut])
+        except click.NoSuchOption as error:
+            if words or not any(word.endswith(_SCRIPT_SUFFIXES) or word == "serve" for word in args):
+                raise
+            raise click.UsageError(f"no such option {error.option_name}; a command goes after --") from None
+        if extra and not ctx.resilient_parsing:
             raise click.UsageError(f"expected one job file, but {extra[0]!r} follows it; a command goes after --")
         if ctx.params.get("job_file") is None and words and _names_a_job_file(words[0]):
             ctx.params["job_file"], words = words[0], words[1:]

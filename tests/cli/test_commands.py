@@ -106,3 +106,8 @@ def test_the_shell_completes(words, offered):
         "COMP_CWORD": str(len(words.split())),
     }
     assert f"plain,{offered}" in gpuprobe(env=asking).stdout.splitlines()
+
+
+def test_a_command_without_its_separator_is_told_so():
+    done = gpuprobe("preflight", "python", "train.py", "--batch-size", "8")
+    assert (done.returncode, "a command goes after --" in done.stderr) == (2, True)

@@ -1,6 +1,9 @@
 """The package works once installed, away from the checkout."""
 
+import ast
+import importlib.metadata
 import json
+import re
 import shutil
 import site
 import subprocess
@@ -9,6 +12,7 @@ import urllib.request
 
 import pytest
 
+from gpuprobe.text import fold
 from tests.support import ROOT, eventually, free_port, need_program
 
 
@@ -60,3 +64,19 @@ def test_serve_and_preflight_work_once_installed(package, tmp_path, nvml):
         finally:
             daemon.terminate()
     assert daemon.returncode == 0
+
+
+def test_the_package_imports_only_what_it_declares_and_declares_only_what_it_imports():
+    """The tests' own packages would hide a missing dependency. The worker runs in the job's interpreter."""
+    imported = set()
+    for path in set((ROOT / "gpuprobe").rglob("*.py")) - set((ROOT / "gpuprobe/estimator/trace/worker").rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.partition(".")[0])
+    with_onnx = {"onnx", "numpy", "google"}
+    owners = importlib.metadata.packages_distributions()
+    used = {fold(owners[name][0]) for name in imported - sys.stdlib_module_names - with_onnx - {"gpuprobe"}}
+    listed = re.search(r"(?ms)^dependencies = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text())[1]
+    assert used == {fold(name) for name in re.findall(r'(?m)^ +"([\w-]+)', listed)}

@@ -161,9 +161,8 @@ def _with_input_shape(job: Job, a: Architecture) -> Architecture:
 def _work(job: Job, a: Architecture, plan: Plan) -> runs.Workload:
     length = a.image.patches + 1 if a.image else job.seq_len
     if job.batch_size is None or length is None:
-        raise job.error(
-            "seq_len" if job.batch_size else "batch_size", "is needed to size this model, and has no default"
-        )
+        key = "seq_len" if job.batch_size else "batch_size"
+        raise job.error(key, f"is needed to size this model, and has no default; set it, as with --set {key}=N")
     if a.image and job.seq_len:
         plan.notes.assumptions.append(f"seq_len is not used: an image makes {length} tokens")
     if job.new_tokens and a.head != "language":

@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gpuprobe
+from gpuprobe.backends.base import meminfo
 from gpuprobe.errors import CannotTellError, InputError
 from gpuprobe.estimator.trace.cache import NO_GPU
 from gpuprobe.estimator.trace.command.sandbox.supervisor import Order
@@ -140,7 +141,5 @@ def _methods(required: bool) -> list[str]:
 
 
 def _spare_bytes(scratch: str) -> int:
-    import psutil
-
-    free = min(psutil.virtual_memory().available, shutil.disk_usage(scratch).free)
-    return int(_SHARE_WRITTEN * free)
+    ram, disk = meminfo()[1], shutil.disk_usage(scratch).free
+    return int(_SHARE_WRITTEN * (disk if ram is None else min(ram, disk)))
