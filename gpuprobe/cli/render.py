@@ -60,7 +60,8 @@ def estimate_text(estimate: Estimate, job: Job, gpu: str | None) -> str:
 def title_of(job: Job) -> str:
     if job.name or job.file or not job.command:
         return job.name or os.path.basename(job.file or job.model or "the job")
-    return clipped(shlex.join(job.command), _LONGEST_COMMAND)
+    words = (os.path.basename(word) or word if os.path.isabs(word) else word for word in job.command)
+    return clipped(shlex.join(words), _LONGEST_COMMAND)
 
 
 def _needs(estimate: Estimate, each: str) -> str:

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import re
 from typing import get_args
 
 import click
@@ -15,7 +14,6 @@ from gpuprobe.explain.diagnose import Explanation
 from gpuprobe.job.schema import KEYS
 from gpuprobe.launch.history import Run
 from gpuprobe.verdict import EXIT_STATUS, Code
-from tests.support import ROOT
 
 
 def flags():
@@ -60,8 +58,14 @@ def interface():
     parts = {
         "flags": flags(),
         "job keys": job_keys(),
-        "JSON fields": (each for name, kind in answers.items() for each in fields(name, msgspec.inspect.type_info(kind))),
-        "codes": (*get_args(Code), *get_args(Cause), *(f"{word} exits {status}" for word, status in EXIT_STATUS.items())),
+        "JSON fields": (
+            each for name, kind in answers.items() for each in fields(name, msgspec.inspect.type_info(kind))
+        ),
+        "codes": (
+            *get_args(Code),
+            *get_args(Cause),
+            *(f"{word} exits {status}" for word, status in EXIT_STATUS.items()),
+        ),
         "Python names": python_names(),
     }
     return {part: sorted(set(names)) for part, names in parts.items()}
