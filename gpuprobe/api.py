@@ -14,9 +14,9 @@ from gpuprobe.admit.decide import decide
 from gpuprobe.admit.kernels import build_all
 from gpuprobe.admit.need import estimate_on
 from gpuprobe.admit.placement import Policy, Question, likely_device, with_all_gpus
-from gpuprobe.admit.sizing import Progress, footprint_of, resolved, with_gpus_used
+from gpuprobe.admit.sizing import footprint_of, resolved, with_gpus_used
 from gpuprobe.errors import CannotTellError, InputError
-from gpuprobe.footprint import GENERIC_CARD, Estimate, Footprint
+from gpuprobe.footprint import GENERIC_CARD, Estimate, Footprint, Progress
 from gpuprobe.job.load import job_from_mapping, load_job
 from gpuprobe.job.spec import Job
 from gpuprobe.launch.learning import corrector

@@ -9,6 +9,8 @@ from msgspec import Struct
 
 from gpuprobe.snapshot import Device
 
+# Called with a line of text about slow work.
+Progress = Callable[[str], None]
 Phase = Literal["load", "forward", "backward", "optimizer", "evaluation", "generation"]
 
 # A current CUDA card of no particular size, for a job that is sized with no card in view.

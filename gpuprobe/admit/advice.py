@@ -14,9 +14,9 @@ from gpuprobe.admit.need import HISTORY
 from gpuprobe.admit.placement import Question
 from gpuprobe.admit.remedies import Change
 from gpuprobe.admit.search import Outcome, Search, Variants
-from gpuprobe.admit.sizing import Progress
 from gpuprobe.admit.smaller_job import SmallerJob
 from gpuprobe.estimator import dispatch
+from gpuprobe.footprint import Progress
 from gpuprobe.job.schema import KEYS
 from gpuprobe.job.spec import Job
 from gpuprobe.snapshot import Device, Runtime, Snapshot

@@ -13,10 +13,10 @@ from gpuprobe.admit.placement import Correct, Policy, Question, fit_host, unsize
 from gpuprobe.admit.remedies import Settings
 from gpuprobe.admit.scale_out import GPUS_PER_HOST, fewest_gpus
 from gpuprobe.admit.search import Search, Variants
-from gpuprobe.admit.sizing import Progress, footprint_of, with_gpus_used
+from gpuprobe.admit.sizing import footprint_of, with_gpus_used
 from gpuprobe.capacity import CapacityPlan, CardPlan, Limits
 from gpuprobe.errors import CannotTellError, InputError
-from gpuprobe.footprint import Footprint
+from gpuprobe.footprint import Footprint, Progress
 from gpuprobe.job.spec import Job
 from gpuprobe.snapshot import Device, HostMemory, Snapshot
 from gpuprobe.units import format_size

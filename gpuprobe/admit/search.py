@@ -12,10 +12,10 @@ from gpuprobe.admit.decide import decide
 from gpuprobe.admit.need import HISTORY
 from gpuprobe.admit.placement import Policy, Question
 from gpuprobe.admit.remedies import Settings
-from gpuprobe.admit.sizing import Progress, footprint_of
+from gpuprobe.admit.sizing import footprint_of
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.estimator import dispatch
-from gpuprobe.footprint import Estimate, Footprint
+from gpuprobe.footprint import Estimate, Footprint, Progress
 from gpuprobe.job.conflicts import conflicts
 from gpuprobe.job.spec import Job
 from gpuprobe.snapshot import Device, Snapshot

@@ -8,11 +8,9 @@ from msgspec.structs import replace
 
 from gpuprobe.admit.need import declared_footprint
 from gpuprobe.errors import CannotTellError
-from gpuprobe.footprint import GENERIC_CARD, Footprint
+from gpuprobe.footprint import GENERIC_CARD, Footprint, Progress
 from gpuprobe.job.spec import Job
 from gpuprobe.snapshot import Device
-
-Progress = Callable[[str], None]
 
 
 def resolved(job: Job) -> Job:

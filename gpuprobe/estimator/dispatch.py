@@ -11,12 +11,10 @@ from msgspec.structs import replace
 
 from gpuprobe.errors import CannotTellError, InputError
 from gpuprobe.estimator.graph import formats
-from gpuprobe.footprint import GENERIC_CARD, Footprint
+from gpuprobe.footprint import GENERIC_CARD, Footprint, Progress
 from gpuprobe.job.schema import KEYS
 from gpuprobe.job.spec import ENGINES, Job
 from gpuprobe.snapshot import Device
-
-Progress = Callable[[str], None]
 
 
 class _CommandSizer(Protocol):

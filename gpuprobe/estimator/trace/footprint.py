@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 from gpuprobe.estimator.core.host import host_bytes
@@ -15,11 +14,9 @@ from gpuprobe.estimator.trace.messages import Recipe, Trace
 from gpuprobe.estimator.trace.placing import stages_of
 from gpuprobe.estimator.trace.recipe import recipe_of
 from gpuprobe.estimator.trace.replay import fallback_of, peaks_of
-from gpuprobe.footprint import Footprint
+from gpuprobe.footprint import Footprint, Progress
 from gpuprobe.job.spec import Job
 from gpuprobe.versions import parse_version
-
-Progress = Callable[[str], None]
 
 _CALLABLE = re.compile(r"(.+\.py|[^\W\d]\w*(\.[^\W\d]\w*)*):[^\W\d]\w*(\.[^\W\d]\w*)*")
 

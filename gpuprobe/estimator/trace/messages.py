@@ -8,6 +8,11 @@ from msgspec import Struct
 
 from gpuprobe.estimator.core.convolution import Convolution
 from gpuprobe.footprint import Layer, Phase
+from gpuprobe.text import printable
+
+TIMEOUT_VARIABLE = "GPUPROBE_TRACE_TIMEOUT"
+# As the worker words it.
+OUT_OF_TIME = "it ran out of time"
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
@@ -113,6 +118,18 @@ class Failure(Struct, tag=True):
     file: str | None = None
     line: int | None = None
     code: str | None = None
+
+    def account(self, limit_seconds: float | None = None) -> str:
+        """The problem, and when and where it arose."""
+        text = self.problem
+        if text == OUT_OF_TIME and limit_seconds:
+            text = f"it took more than {limit_seconds:g} s; {TIMEOUT_VARIABLE} sets the limit"
+        text += f" (during {self.stage})"
+        if self.operation:
+            text += f"; operation: {self.operation}"
+        if self.file:
+            text += f"; at {self.file}:{self.line}" + (f": {self.code[:200]}" if self.code else "")
+        return printable(text)
 
 
 class Crash(Struct, tag=True):

@@ -17,19 +17,26 @@ import msgspec
 
 from gpuprobe.errors import CannotTellError, GpuprobeError, InputError
 from gpuprobe.estimator.trace.cache import NO_GPU, WORKER, WORKER_ENVIRONMENT, Inputs, Site
-from gpuprobe.estimator.trace.messages import Crash, Dependencies, Failure, Recipe, Reply, Stage, Traced
+from gpuprobe.estimator.trace.messages import (
+    OUT_OF_TIME,
+    TIMEOUT_VARIABLE,
+    Crash,
+    Dependencies,
+    Failure,
+    Recipe,
+    Reply,
+    Stage,
+    Traced,
+)
 from gpuprobe.job.spec import Job
 from gpuprobe.text import decode, printable
 from gpuprobe.units import parse_duration
 
-TIMEOUT_VARIABLE = "GPUPROBE_TRACE_TIMEOUT"
 _DEFAULT_TIMEOUT = "5m"
 _LONGEST_SECONDS = 86400
 # The worker keeps the limit itself, and so can say where it was. This is for one that cannot answer.
 GRACE_SECONDS = 3
 _QUIET_SECONDS = 1
-# As the worker words it.
-OUT_OF_TIME = "it ran out of time"
 # How often to check that a silent worker is alive. A process that it started can hold its pipe open.
 _CHECK_SECONDS = 0.25
 
@@ -184,14 +191,6 @@ def ending(status: int, said: str) -> str:
 
 
 def _error(job: Job, failure: Failure, limit: float) -> GpuprobeError:
-    problem = printable(failure.problem)
     if failure.key:
-        return job.error(failure.key, problem)
-    if problem == OUT_OF_TIME:
-        problem = f"it took more than {limit:g} s; {TIMEOUT_VARIABLE} sets the limit"
-    message = f"{job.model} cannot be traced: {problem} (during {failure.stage})"
-    if failure.operation:
-        message += f"; operation: {failure.operation}"
-    if failure.file:
-        message += f"; at {failure.file}:{failure.line}" + (f": {failure.code[:200]}" if failure.code else "")
-    return CannotTellError(printable(message))
+        return job.error(failure.key, printable(failure.problem))
+    return CannotTellError(f"{printable(job.model or '')} cannot be traced: {failure.account(limit)}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from gpuprobe.estimator.serving.model.spec import Model
@@ -14,7 +14,6 @@ from gpuprobe.snapshot import Device
 from gpuprobe.versions import Version
 
 MOST_GPUS = 4096
-Progress = Callable[[str], None]
 
 
 class Names(NamedTuple):

@@ -12,14 +12,14 @@ from msgspec.structs import replace
 
 from gpuprobe.errors import InputError
 from gpuprobe.estimator.serving.invocation import Invocation
-from gpuprobe.estimator.serving.server.dialect import Dialect, Progress
+from gpuprobe.estimator.serving.server.dialect import Dialect
 from gpuprobe.estimator.serving.server.flags import with_flags
 from gpuprobe.estimator.serving.server.reading import FLAG_KEYS, Reading
 from gpuprobe.estimator.serving.server.report import Footprints
 from gpuprobe.estimator.serving.server.setup import Setup
 from gpuprobe.estimator.serving.server.split import even_split, split_problems
 from gpuprobe.estimator.serving.server.working import lacks_bfloat16
-from gpuprobe.footprint import Footprint
+from gpuprobe.footprint import Footprint, Progress
 from gpuprobe.job.schema import KEYS
 from gpuprobe.job.spec import Job
 from gpuprobe.snapshot import Device

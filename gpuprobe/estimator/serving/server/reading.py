@@ -12,10 +12,11 @@ from gpuprobe.estimator.serving.invocation import Invocation
 from gpuprobe.estimator.serving.model.load import Source, load_model
 from gpuprobe.estimator.serving.model.spec import Model
 from gpuprobe.estimator.serving.server import additions
-from gpuprobe.estimator.serving.server.dialect import Dialect, Progress
+from gpuprobe.estimator.serving.server.dialect import Dialect
 from gpuprobe.estimator.serving.server.flags import Flags, with_flags
 from gpuprobe.estimator.serving.server.setup import Setup
 from gpuprobe.estimator.serving.server.split import layers_per_stage
+from gpuprobe.footprint import Progress
 from gpuprobe.job.spec import Job
 from gpuprobe.units import GIB
 from gpuprobe.versions import installed_versions, parse_version

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -12,7 +12,7 @@ from gpuprobe.estimator.trace.command import cache, series, settings
 from gpuprobe.estimator.trace.command.invocation import Invocation, invocation_of
 from gpuprobe.estimator.trace.command.report import footprint_of
 from gpuprobe.estimator.trace.command.settings import with_settings
-from gpuprobe.footprint import Footprint
+from gpuprobe.footprint import Footprint, Progress
 from gpuprobe.job.command import Command, command_of, visible_device_warnings
 from gpuprobe.job.command.settings import SPELLINGS, setting_flag
 from gpuprobe.job.spec import Job
@@ -20,7 +20,6 @@ from gpuprobe.snapshot import Device
 
 __all__ = ["adjustable", "alternatives", "footprint", "read_command", "with_settings"]
 
-Progress = Callable[[str], None]
 
 # A script's earlier Python commands are each a dry run of their own, so only the last few are sized.
 _MOST_EARLIER = 3

@@ -13,16 +13,16 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
+from gpuprobe.errors import CannotTellError
 from gpuprobe.estimator.trace.cache import WORKER
 from gpuprobe.estimator.trace.command.cache import Result
 from gpuprobe.estimator.trace.command.hub import HubFetcher, hub_folder
 from gpuprobe.estimator.trace.command.invocation import Invocation
 from gpuprobe.estimator.trace.command.messages import Finished, Question, Reply
-from gpuprobe.estimator.trace.command.report import error_of
 from gpuprobe.estimator.trace.command.sandbox.client import Sandbox
 from gpuprobe.estimator.trace.command.settings import Option
-from gpuprobe.estimator.trace.messages import Failure, Stage
-from gpuprobe.estimator.trace.process import GRACE_SECONDS, OUT_OF_TIME, ending, last_line, time_limit
+from gpuprobe.estimator.trace.messages import OUT_OF_TIME, Failure, Stage
+from gpuprobe.estimator.trace.process import GRACE_SECONDS, ending, last_line, time_limit
 from gpuprobe.job.spec import Job
 from gpuprobe.text import printable
 from gpuprobe.units import KIB, MIB
@@ -68,7 +68,7 @@ def dry_run(job: Job, invocation: Invocation, progress: Callable[[str], None] | 
         return Result(run, outcome.dependencies, worker.options, sandbox.method)
     if outcome is None:
         outcome = Failure(f"{invocation.interpreter[0]} {ending(status or 0, last_line(worker.output))}", worker.stage)
-    raise error_of(_explained(outcome, worker, job), limit)
+    raise CannotTellError(f"the dry run stopped: {_explained(outcome, worker, job).account(limit)}")
 
 
 def _explained(failure: Failure, worker: _Worker, job: Job) -> Failure:

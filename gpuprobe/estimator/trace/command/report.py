@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from math import hypot
 
-from msgspec.structs import replace
-
 from gpuprobe.errors import CannotTellError
 from gpuprobe.estimator.core.likely_error import allowance_error
 from gpuprobe.estimator.core.peaks import LIKELY_ERROR
 from gpuprobe.estimator.core.states import Placement, outside_pool
 from gpuprobe.estimator.trace.command.messages import DryRun
-from gpuprobe.estimator.trace.messages import Failure, Trace
+from gpuprobe.estimator.trace.messages import Trace
 from gpuprobe.estimator.trace.replay import fallback_of, peaks_of
 from gpuprobe.footprint import Footprint, Refusal
 from gpuprobe.job.spec import Job
@@ -19,29 +17,8 @@ from gpuprobe.snapshot import Device
 from gpuprobe.text import printable
 from gpuprobe.units import GIB, format_size
 
-# As the worker words it.
-OUT_OF_TIME = "it ran out of time"
 # Any host that has a GPU has this much RAM for each, so less is not worth judging.
 _NOTABLE_HOST_BYTES = 4 * GIB
-
-
-def account_of(failure: Failure) -> str:
-    """The problem, and when and where it arose."""
-    text = f"{failure.problem} (during {failure.stage})"
-    if failure.operation:
-        text += f"; operation: {failure.operation}"
-    if failure.file:
-        text += f"; at {failure.file}:{failure.line}" + (f": {failure.code[:200]}" if failure.code else "")
-    return printable(text)
-
-
-def error_of(failure: Failure, limit_seconds: float) -> CannotTellError:
-    """The error for a dry run that ended before the script had used the GPU."""
-    if failure.problem == OUT_OF_TIME:
-        failure = replace(
-            failure, problem=f"it took more than {limit_seconds:g} s; GPUPROBE_TRACE_TIMEOUT sets the limit"
-        )
-    return CannotTellError(f"the dry run stopped: {account_of(failure)}")
 
 
 def _trace_of(run: DryRun) -> Trace:
@@ -81,7 +58,7 @@ def footprint_of(job: Job, run: DryRun, device: Device, *, need_only: bool = Fal
     peaks = peaks_of(trace, placement, expandable=expandable, need_only=need_only)
     unmodelled = {printable(text): only_adds for text, only_adds in run.unmodelled.items()}
     if run.failure:
-        unmodelled[f"the rest of the script, which stopped: {account_of(run.failure)}"] = True
+        unmodelled[f"the rest of the script, which stopped: {run.failure.account()}"] = True
     libraries = outside_pool(placement, *run.communicators)
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
     host_bytes = run.host_bytes * (run.gpus if run.communicators else 1)
