@@ -99,7 +99,8 @@ def test_ddp_under_spawn_matches_a_real_gloo_run(dry_run, folder, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
     def real_peaks():
-        subprocess.run([sys.executable, "train.py"], check=True, capture_output=True)
+        (folder / "store").unlink(missing_ok=True)  # The ranks would try the last run's addresses.
+        subprocess.run([sys.executable, "train.py"], check=True)
         for rank in (0, 1):
             events = json.loads((folder / f"rank{rank}.json").read_text())["traceEvents"]
             yield max(event["args"]["Total Allocated"] for event in events if event.get("name") == "[memory]")
