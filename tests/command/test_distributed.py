@@ -137,3 +137,22 @@ def test_ranks_that_the_script_starts_itself(dry_run, folder):
     assert [line for line in output if line.startswith("rank")] == ["rank 0"]
     assert estimate.tensor_peak_bytes == 4 * MIB
     assert estimate.unmodelled == ("other.py, which the script runs in another process",)
+
+
+def test_what_rank_0_receives(dry_run):
+    script = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+
+        def received(collect, sent):
+            parts = [torch.zeros_like(sent) for _ in range(2)]
+            collect(parts, sent)
+            return torch.cat(parts).tolist()
+
+        shape, positions = torch.tensor([3, 4], device="cuda"), torch.arange(1, 33, device="cuda")
+        assert received(lambda parts, sent: dist.gather(sent, parts), shape) == [3, 4, 3, 4]
+        assert received(lambda parts, sent: dist.all_to_all(parts, [sent, sent]), shape) == [3, 4, 3, 4]
+        assert received(dist.all_gather, shape) == [3, 4, 3, 4]
+        assert received(dist.all_gather, positions) == list(range(1, 65))
+    """
+    assert dry_run(script, "torchrun --nproc-per-node 2 train.py")[0].unmodelled == ()

@@ -12,6 +12,9 @@ from ..values import worth_computing
 if TYPE_CHECKING:
     from .device import ScriptDevice
 
+# A shorter run of numbers could be a tensor's shape.
+_FEWEST_POSITIONS = 16
+
 
 def run(device: ScriptDevice, op: Any, args: Any, kwargs: Any) -> Any:
     """Runs one of c10d's operations. Its first argument is written to, and its second, if it has tensors, is read."""
@@ -20,6 +23,8 @@ def run(device: ScriptDevice, op: Any, args: Any, kwargs: Any) -> Any:
     known = all(map(device.known, read))
     if all(worth_computing(Layout.of(tensor)) for tensor in written + read):
         result = op(*args, **kwargs)
+        if known and read is not written:
+            _receive(op._schema.name, written, read)
     else:
         known = False
         originals = {}
@@ -40,3 +45,23 @@ def run(device: ScriptDevice, op: Any, args: Any, kwargs: Any) -> Any:
         elif (block := device.ledger.find(tensor)) and not block.is_weight:
             block.known = block.known or tensor.numel() * tensor.element_size() == block.nbytes
     return result
+
+
+def _receive(name: str, written: list[Any], read: list[Any]) -> None:
+    """Every rank is taken to send what this one does. Before torch 2.13, the fake group mostly sends nothing."""
+    sent = torch.cat([tensor.reshape(-1) for tensor in read])
+    if not sent.numel():
+        return
+    ranks = -(-sum(tensor.numel() for tensor in written) // len(sent))
+    received = sent.repeat(ranks, 1)
+    if "gather" in name and _are_positions(read[0]):
+        # Under sequence parallelism, each rank has the next part of the sequence.
+        received += torch.arange(ranks)[:, None] * read[0].shape[-1]
+    sizes = [tensor.numel() for tensor in written]
+    for tensor, part in zip(written, received.view(-1)[: sum(sizes)].split(sizes)):  # noqa: B905
+        tensor.copy_(part.view(tensor.shape))
+
+
+def _are_positions(tensor: Any) -> bool:
+    is_long_row = tensor.dtype == torch.long and tensor.dim() and tensor.shape[-1] >= _FEWEST_POSITIONS
+    return bool(is_long_row and (tensor.diff() == 1).all())
