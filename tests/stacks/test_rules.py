@@ -131,3 +131,58 @@ def test_transformers_kernels_from_the_hub(measure, tmp_path):
     # The fused norm makes no float32 copies, and flash attention no scores.
     assert measured["norm"]["peak"] == pytest.approx(16 * MIB, rel=0.01)
     assert measured["step"]["peak"] < 8 * 8192 * 8192 * 2
+
+
+def test_layers_from_the_hub_with_no_network(measure, tmp_path):
+    pytest.importorskip("kernels")
+    experts = {"model_type": "gpt_oss", "num_local_experts": 8, "layer_types": ["full_attention"]}
+    (tmp_path / "config.json").write_text(
+        json.dumps(_SIZES | experts | {"quantization_config": {"quant_method": "mxfp4"}})
+    )
+    result = measure("""
+        from transformers import AutoModelForCausalLM, Mxfp4Config
+        unpacked = Mxfp4Config(dequantize=True)
+        model = AutoModelForCausalLM.from_pretrained(".", device_map=0, quantization_config=unpacked, use_kernels=True)
+        ids = torch.ones(1, 256, dtype=torch.long).cuda()
+        model.train()(ids, labels=ids).loss.backward()
+        report("experts", model.model.layers[0].mlp.experts.down_proj.grad.shape)
+    """)
+    assert (result.measured["experts"], result.footprint.unmodelled) == ([8, 4096, 1024], ())
+
+
+def test_mambas_kernels_from_the_hub(measure):
+    pytest.importorskip("kernels")
+    measured = measure("""
+        import kernels
+        mamba = kernels.get_kernel("kernels-community/mamba-ssm", version=1)
+        open_cublas()
+        heads, width, groups, state = 64, 64, 8, 128
+        channels = heads * width + 2 * groups * state
+        joined, filters, projection = half(1, 8192, 4096 + channels + heads), half(channels, 4), half(2688, 4096)
+        with memory("forward"):
+            output = mamba.mamba_split_conv1d_scan_combined(
+                joined, filters, None, half(heads), half(heads), D=half(heads), chunk_size=128,
+                rmsnorm_weight=half(4096), outproj_weight=projection, headdim=width, ngroups=groups,
+            )
+        gradient = torch.empty_like(output)
+        with memory("backward"):
+            output.backward(gradient)
+    """).measured
+    # What the Python of mamba-ssm 2.3.2 takes for this call, in a dry run.
+    assert measured["forward"] == pytest.approx({"kept": 106 * MIB, "peak": 336 * MIB}, rel=0.03)
+    assert measured["backward"]["peak"] == pytest.approx(970 * MIB, rel=0.03)
+
+
+def test_mambas_native_module(measure, tmp_path):
+    (tmp_path / "mamba_ssm.py").touch()
+    measured = measure("""
+        import selective_scan_cuda as native
+        u, a, b = half(2, 1024, 4096), torch.randn(1024, 16).cuda(), half(2, 1, 16, 4096)
+        with memory("forward"):
+            out, states, gated = native.fwd(u, u, a, b, b, None, u, None, True)
+        with memory("backward"):
+            gradients = native.bwd(u, u, a, b, b, None, u, None, out, states, out, None, True, False)
+        report("shapes", [states.shape, len(gradients)])
+    """).measured
+    assert measured["shapes"] == [[2, 1024, 2, 32], 8]
+    assert (measured["forward"]["kept"] // MIB, measured["backward"]["kept"] // MIB) == (2 * 16, 3 * 16)

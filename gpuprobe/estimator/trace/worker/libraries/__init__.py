@@ -18,13 +18,14 @@ from . import (
     hub_kernels,
     hub_layers,
     liger,
+    mamba,
     triton,
     xformers,
 )
 
 _RULES = (
     custom_ops, extensions, triton, bitsandbytes, deepspeed, diffusers, flash_attn, gptq, hub_kernels, hub_layers,
-    liger, xformers,
+    liger, mamba, xformers,
 )  # fmt: skip
 
 

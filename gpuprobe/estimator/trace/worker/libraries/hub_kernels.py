@@ -7,7 +7,7 @@ from typing import Any
 
 from ..script.imports import after_import
 from ..script.session import Session
-from . import flash_attn, fp8, mxfp4
+from . import flash_attn, fp8, mamba, mxfp4
 from .extensions import StandIn, refuse
 
 
@@ -26,6 +26,8 @@ def _get_kernel(session: Session, load: Any, repo_id: str, *args: Any, **kwargs:
         return fp8.kernels(repo_id)
     if name in ("gpt-oss-triton-kernels", "triton_kernels"):
         return mxfp4.kernels(repo_id)
+    if name in ("causal-conv1d", "mamba-ssm"):
+        return StandIn(repo_id, **mamba.FUNCTIONS)
     if name == "deep-gemm":
         # transformers then takes the FP8 kernels above, whose outputs are the same.
         raise FileNotFoundError(f"{repo_id} is not compiled in a dry run")

@@ -14,9 +14,12 @@ import torch
 from ..script.external.patching import replaces
 from ..script.imports import after_import
 from ..script.session import Session
+from . import mamba
 
 # A model's own code for these keeps about what the kernel keeps, and takes a few more temporaries.
-_LIKE_THEIR_OWN = ("activation", "rotary", "aiter-rope", "recurrent_", "causal_conv1d", "RMSNormGated", "state_update")
+_LIKE_THEIR_OWN = (
+    "activation", "rotary", "aiter-rope", "recurrent_", "causal_conv1d", "RMSNormGated", "state_update", "megablocks",
+)  # fmt: skip
 # Repository -> the package that a model's own code calls for the same kernels, if it is installed.
 _PACKAGES = {"fla": "fla", "mamba-ssm": "mamba_ssm"}
 
@@ -25,6 +28,15 @@ def install(session: Session) -> None:
     # The module has moved between releases.
     for name in ("kernels._internals.layer.layer", "kernels.layer.layer", "kernels.layer"):
         after_import(name, lambda module: replaces(module, "_get_layer_memoize")(partial(_find_layer, session)))
+    after_import("kernels._versions", lambda module: replaces(module, "select_revision_or_version")(_revision))
+
+
+def _revision(select: Any, *args: Any, **options: Any) -> Any:
+    """Only the Hub knows a version's commit, and it is asked even to name a layer in the log."""
+    try:
+        return select(*args, **options)
+    except (OSError, ValueError):
+        return f"v{options.get('version')}"
 
 
 @cache
@@ -112,4 +124,13 @@ class _GatedDeltaRuleLayer(torch.nn.Module):  # type: ignore[misc]
         return _GatedDeltaRule.apply(query, key, value, g, beta, chunk_size), state
 
 
-_LAYERS = {"LigerRMSNorm": _RmsNormLayer, "chunk_gated_delta_rule": _GatedDeltaRuleLayer}
+def _layer_of(function: Any) -> Any:
+    members = {"can_torch_compile": True, "forward": lambda _, *args, **options: function(*args, **options)}
+    return type("Layer", (torch.nn.Module,), members)
+
+
+_LAYERS = {
+    "LigerRMSNorm": _RmsNormLayer,
+    "chunk_gated_delta_rule": _GatedDeltaRuleLayer,
+    **{name: _layer_of(mamba.FUNCTIONS[name]) for name in mamba.FUNCTIONS if name.startswith("mamba")},
+}

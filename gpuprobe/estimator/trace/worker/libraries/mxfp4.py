@@ -71,6 +71,6 @@ def as_stored(tensors: dict[str, Any]) -> dict[str, Any]:
     stored = dict(tensors)
     for name, packed in tensors.items():
         if name.endswith(("gate_up_proj", "down_proj")) and packed.dtype == torch.uint8:
-            blocks = stored[f"{name}_blocks"] = stored.pop(name).unflatten(-1, (-1, _BLOCK_BYTES))
+            blocks = stored[f"{name}_blocks"] = stored.pop(name).flatten(2).unflatten(-1, (-1, _BLOCK_BYTES))
             stored[f"{name}_scales"] = blocks.new_empty(blocks.shape[:-1])
     return stored
