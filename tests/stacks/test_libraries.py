@@ -137,3 +137,21 @@ def test_offload_moves_the_state_to_the_host():
     estimate = zero(2, stage=3, offload_optimizer={"device": "cpu"}, offload_param={"device": "cpu"}, **limits)
     assert estimate.tensor_peak_bytes < _WEIGHTS
     assert estimate.host_bytes > 16 * _WEIGHTS
+
+
+def test_zero3_loads_a_model_of_several_parts_from_its_config(measure, tmp_path):
+    layer = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
+    vision = {"depth": 1, "hidden_size": 64, "num_heads": 2, "out_hidden_size": 64, "deepstack_visual_indexes": []}
+    config = {"model_type": "qwen3_vl", "text_config": layer | {"num_hidden_layers": 1}, "vision_config": vision}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    measured = measure("""
+        import os
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="4", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
+        from transformers import AutoModelForImageTextToText
+        from transformers.integrations import HfDeepSpeedConfig
+        kept = HfDeepSpeedConfig({"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}})
+        model, loading = AutoModelForImageTextToText.from_pretrained(".", output_loading_info=True)
+        weight = model.model.visual.blocks[0].attn.qkv.weight
+        report("loaded", [weight.ds_tensor.numel(), len(loading["missing_keys"]), len(loading["mismatched_keys"])])
+    """).measured
+    assert measured["loaded"] == [3 * 64 * 64 // 4, 0, 0]

@@ -9,8 +9,10 @@ import copy
 import glob
 import json
 import os
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ Skeleton = Callable[[Any, str, "dict[str, Any]"], "dict[str, Any]"]
 
 _WEIGHT_FILES = ("*.safetensors", "*model*.bin", "*.index*.json")
 _NOT_CONFIG = ("dtype", "torch_dtype", "quantization_config", "attn_implementation", "config")
+_ZERO_CONFIG = "_hf_deepspeed_config_weak_ref"
 
 
 def install(session: Session, hub: Hub) -> None:
@@ -141,13 +144,25 @@ def _transformer(cls: Any, folder: str, options: dict[str, Any]) -> dict[str, An
     dtype = getattr(
         torch, next((name for name in named if isinstance(name, str)), "float16" if quantization else "float32")
     )
-    with torch.device("meta"):
+    with torch.device("meta"), _without_zero3():
         model = cls(config).to(dtype)
         if quantization and quantization.get("quant_method", "bitsandbytes") == "bitsandbytes":
             _quantize_on_load(given, quantization, options)
         elif quantization:
             _replace_layers(model, quantization, dtype)
     return as_stored(_stored(model))
+
+
+@contextmanager
+def _without_zero3() -> Iterator[None]:
+    """Under ZeRO-3, a model that is made of other models shards them as it builds them. A checkpoint is whole."""
+    module = sys.modules.get("transformers.integrations.deepspeed")
+    variables = vars(module) if module else {}
+    before, variables[_ZERO_CONFIG] = variables.get(_ZERO_CONFIG), None
+    try:
+        yield
+    finally:
+        variables[_ZERO_CONFIG] = before
 
 
 def _quantize_on_load(config: Any, quantization: dict[str, Any], options: dict[str, Any]) -> None:
