@@ -19,6 +19,9 @@ T = TypeVar("T")
 STEPS = 3
 # Common words, of which every tokenizer makes at least one token each.
 _WORDS = ("the", "of", "and", "to", "in", "is", "it", "on")
+# An allowance, since nothing limits a prompt any more. Releases that had `max_prompt_length` defaulted to this.
+_PROMPT_TOKENS = 512
+_PROMPT_ERROR = 0.15
 # How the tools word a dataset that is missing, where they raise no OSError.
 _MISSING = r"(?i)not found|could not be loaded|cannot open|couldn't (?:reach|find)|offline|does not exist"
 
@@ -30,8 +33,18 @@ def words(count: int) -> str:
 
 def text_within(encoder: Any, tokens: int) -> str:
     """Text of nearly `tokens` tokens and no more, for a tool that drops a long sample and does not cut it."""
-    ids = encoder(words(tokens), add_special_tokens=False)["input_ids"]
-    return str(encoder.decode(ids[: max(1, tokens)]))
+    tokens = max(1, tokens)
+    return str(encoder.decode(encoder(words(tokens), add_special_tokens=False)["input_ids"][:tokens]))
+
+
+def constant_reward(reward: Any) -> Any:
+    """A reward function would ask for columns of the real data. The name of a reward model stays as it is."""
+
+    def score(completions: list[Any], **columns: Any) -> list[float]:
+        return [float(index % 2) for index in range(len(completions))]
+
+    score.__name__ = getattr(reward, "__name__", "reward")
+    return reward if isinstance(reward, str) else score
 
 
 @functools.cache
@@ -80,6 +93,13 @@ class Samples:
         """How many samples make one optimizer step on every rank. A second pass shows what accumulation keeps."""
         self.session.assume(f"the data is not at hand, so every sample is synthetic and {length} tokens long")
         return int(batch * min(accumulation, 2) * self.session.request["world_size"])
+
+    def prompt(self, encoder: Any, limit: int | None = None) -> str:
+        """The text that a model is given to go on from."""
+        tokens = limit or _PROMPT_TOKENS
+        text = f"the data is not at hand, so every prompt is synthetic and {tokens} tokens long"
+        self.session.assume(text, error=0 if limit else _PROMPT_ERROR)
+        return text_within(encoder, tokens)
 
     def image(self, width: int, height: int) -> str:
         """The path of a blank image."""

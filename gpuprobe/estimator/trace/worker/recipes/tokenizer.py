@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 from ..script.imports import after_import
+from . import processor
 
 # With no files, transformers 5 builds a tokenizer that has its special tokens and nothing else.
 _FEWEST_TOKENS = 200
 _END = "<|endoftext|>"
 _CHAT = (
-    "{% for message in messages %}{{ message['role'] }}: {{ message['content'] }}{{ eos_token }}{% endfor %}"
-    "{% if add_generation_prompt %}assistant: {% endif %}"
+    "{% for message in messages %}{{ message['role'] }}: "
+    "{% if message['content'] is string %}{{ message['content'] }}{% else %}{% for part in message['content'] %}"
+    "{% if part['type'] == 'text' %}{{ part['text'] }}{% else %}IMAGE{% endif %}{% endfor %}{% endif %}"
+    "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
 )
+_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 _LOADERS = {
     "transformers.tokenization_utils_base": "PreTrainedTokenizerBase",
     "transformers.models.auto.tokenization_auto": "AutoTokenizer",
@@ -36,22 +41,28 @@ def _fall_back(module: Any, name: str, on_missing: Callable[[], list[str]]) -> N
     def from_pretrained(cls: type, source: Any, *args: Any, **options: Any) -> Any:
         try:
             found = load(cls, source, *args, **options)
-            if not hasattr(found, "vocab_size") or len(found) >= _FEWEST_TOKENS or _has_files(source, options):
+            if not hasattr(found, "vocab_size") or len(found) >= _FEWEST_TOKENS or has_files(source, options):
                 return found
         except Exception:
-            if _has_files(source, options):
+            if has_files(source, options):
                 raise
-        tokenizer = _of_bytes(str(source), options.get("padding_side") or "right")
+        config = _config(source, options)
+        images = processor.images_of(config)
+        tokenizer = _of_bytes(str(source), options.get("padding_side") or "right", config, images)
         tokenizer.add_tokens(on_missing(), special_tokens=True)
-        return tokenizer
+        if not (images and "Processor" in name):
+            return tokenizer
+        made = load(cls, processor.folder_with(config, images, tokenizer))
+        made.tokenizer, made.chat_template = tokenizer, tokenizer.chat_template
+        return made
 
     loader.from_pretrained = classmethod(from_pretrained)
 
 
-def _has_files(source: Any, options: dict[str, Any]) -> bool:
+def has_files(source: Any, options: dict[str, Any]) -> bool:
     from transformers.utils import hub
 
-    for name in ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt"):
+    for name in _FILES:
         try:
             if hub.cached_file(source, name, revision=options.get("revision")):
                 return True
@@ -60,12 +71,24 @@ def _has_files(source: Any, options: dict[str, Any]) -> bool:
     return False
 
 
-def _of_bytes(name: str, padding_side: str) -> Any:
+def _config(source: Any, options: dict[str, Any]) -> Any:
+    """None where a tokenizer is named apart from its model, or the model brings its own code."""
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(source, revision=options.get("revision"), trust_remote_code=False)
+    except (OSError, ValueError):
+        return None
+
+
+def _of_bytes(name: str, padding_side: str, config: Any, images: processor.Images | None) -> Any:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
+    vocabulary = processor.token_ids(config, images) if images else {}
+    free = (number for number in itertools.count() if number not in vocabulary.values())
+    vocabulary.update(dict(zip(sorted(pre_tokenizers.ByteLevel.alphabet()), free)))  # noqa: B905
+    backend = Tokenizer(models.BPE(vocabulary, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     tokenizer: Any = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call, unused-ignore]
@@ -73,9 +96,10 @@ def _of_bytes(name: str, padding_side: str) -> Any:
         bos_token="<|start|>",
         eos_token=_END,
         pad_token="<|pad|>",
-        chat_template=_CHAT,
+        chat_template=_CHAT.replace("IMAGE", images.placeholder if images else ""),
         padding_side=padding_side,
         model_input_names=["input_ids", "attention_mask"],
         name_or_path=name,
+        **({"extra_special_tokens": images.tokens} if images else {}),
     )
     return tokenizer

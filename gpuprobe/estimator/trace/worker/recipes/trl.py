@@ -8,18 +8,14 @@ from __future__ import annotations
 import collections
 import functools
 import re
-from collections.abc import Callable
 from typing import Any
 
 from ..faults import Untraceable
 from ..script.imports import after_import
-from .samples import STEPS, Samples, text_within, words
+from .samples import STEPS, Samples, constant_reward, words
 
 _METHODS = ("sft", "dpo", "kto", "grpo", "rloo")
 _GENERATING = ("grpo", "rloo")
-# An allowance, since nothing limits a prompt any more. Releases that had `max_prompt_length` defaulted to this.
-_PROMPT_TOKENS = 512
-_PROMPT_ERROR = 0.15
 _MISSING = object()
 
 
@@ -117,20 +113,5 @@ def _sample(method: str, args: Any, length: int) -> dict[str, Any]:
 
 
 def _prompt(samples: Samples, options: dict[str, Any]) -> dict[str, Any]:
-    limit = getattr(options["args"], "max_prompt_length", None)
-    tokens = limit or _PROMPT_TOKENS
-    text = f"the data is not at hand, so every prompt is synthetic and {tokens} tokens long"
-    samples.session.assume(text, error=0 if limit else _PROMPT_ERROR)
-    rewards = options.get("reward_funcs") or []
-    options["reward_funcs"] = [each if isinstance(each, str) else _constant(each) for each in rewards]
-    return {"prompt": text_within(_load_tokenizer(options), tokens)}
-
-
-def _constant(reward: Callable[..., Any]) -> Callable[..., Any]:
-    """A reward function would ask for columns of the real data."""
-
-    def score(completions: list[Any], **columns: Any) -> list[float]:
-        return [float(index % 2) for index in range(len(completions))]
-
-    score.__name__ = getattr(reward, "__name__", "reward")
-    return score
+    options["reward_funcs"] = [constant_reward(each) for each in options.get("reward_funcs") or []]
+    return {"prompt": samples.prompt(_load_tokenizer(options), getattr(options["args"], "max_prompt_length", None))}
