@@ -82,6 +82,8 @@ class TrainingConfigs(Struct, frozen=True, kw_only=True):
     method: str = "sft"
     # Their settings that only a dry run can size.
     unmodelled: tuple[str, ...] = ()
+    # Whether the tool keeps a quantized model on the host until FSDP shards it.
+    loads_on_host: bool = False
     # Where the model is loaded in its checkpoint's type: that type (fp32, fp16, bf16) -> the job's precision.
     precisions: dict[str, Precision] = {}
     # The checkpoint's type, once the model's config has been read and names one.

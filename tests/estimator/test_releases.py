@@ -101,3 +101,16 @@ def test_the_release_from_which_layers_share_one_rotary_table(tmp_path, family, 
     config = CONFIGS[family] | {"max_position_embeddings": 4096}
     old, new = (size(tmp_path, config, versions={"transformers": f"4.{minor}"}) for minor in (release - 1, release))
     assert ("buffers" in old.breakdown, "buffers" in new.breakdown) == (True, False)
+
+
+def test_current_transformers_loads_a_quantized_model_whole_before_fsdp_shards_it(tmp_path):
+    keys = QLORA | {"gpus": 8, "sharding": "fsdp", "gradient_checkpointing": True, "batch_size": 1, "seq_len": 8}
+    old, new, unknown = (
+        size(tmp_path, LLAMA_8B, versions=v, **keys) for v in ({"transformers": "4.57"}, {"transformers": "5.0"}, {})
+    )
+    # 7 billion weights of 4 bits, and the 16-bit embeddings and head.
+    whole = 7e9 / 2 + 2 * 2 * 128256 * 4096
+    assert new.peak_at.phase == "load"
+    assert new.tensor_peak_bytes > whole
+    assert max(old.tensor_peak_bytes, unknown.tensor_peak_bytes) < 0.8 * new.tensor_peak_bytes
+    assert any("whole on each GPU" in each for each in unknown.assumptions)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpuprobe import estimate
 from gpuprobe.job.load import load_job
 from tests.foreign.conftest import MODEL
 from tests.support import gpuprobe_json
@@ -110,3 +111,18 @@ def test_a_job_that_is_too_large_without_the_unmodelled_part_is_rejected(write):
         for more in ({"stage": "dpo"}, {"use_unsloth": True})
     ]
     assert verdicts == ["rejected", "unknown"]
+
+
+@pytest.mark.parametrize(
+    ("own", "fsdp", "is_whole"),
+    [
+        ({}, {"fsdp_cpu_ram_efficient_loading": True}, True),
+        ({"fsdp_version": 2}, {"reshard_after_forward": True}, True),
+        ({"fsdp_version": 2}, {"cpu_ram_efficient_loading": True}, False),
+        ({"qlora_sharded_model_loading": True}, {"fsdp_cpu_ram_efficient_loading": True}, False),
+    ],
+)
+def test_axolotl_loads_a_quantized_model_whole_unless_its_own_loader_is_on(job_from, own, fsdp, is_whole):
+    qlora = {"base_model": "llama", "adapter": "qlora", "load_in_4bit": True, "sequence_len": 8, "fsdp_config": fsdp}
+    found = estimate(job_from(qlora | own, gpus=8, model_args={"num_hidden_layers": 400}))
+    assert (found.breakdown["weights"] > found.parameters / 2) == is_whole

@@ -58,8 +58,7 @@ def settings_of(plan: Plan, a: Architecture, config: Config, profile: Profile) -
     quantization, checkpointing = _quantization(plan, a, config, profile), bool(plan.job.gradient_checkpointing)
     placement = replace(
         plan.placement,
-        # transformers does not build a quantized model under zero.Init.
-        loads_whole=bool(quantization) and plan.placement.sharding == "zero3",
+        loads_whole=bool(quantization) and _loads_whole(plan, profile),
         reentrant=checkpointing and profile.name == "transformers" and plan.before("transformers", (5,)),
     )
     # A checkpoint's graph goes with its recomputation, and a pipeline's with its pass.
@@ -79,6 +78,25 @@ def settings_of(plan: Plan, a: Architecture, config: Config, profile: Profile) -
         tensor_parallel=plan.job.tensor_parallel or 1,
         placement=placement,
     )
+
+
+def _loads_whole(plan: Plan, profile: Profile) -> bool:
+    """Whether a quantized model is whole on each card before it is sharded.
+
+    transformers does not build one under zero.Init. For FSDP, it moved each weight back to the host until release 5.
+    https://github.com/huggingface/transformers/blob/v4.57.1/src/transformers/modeling_utils.py#L779
+    """
+    recipe = plan.job.recipe
+    if plan.placement.sharding != "fsdp":
+        return plan.placement.sharding == "zero3"
+    if profile.name != "transformers" or plan.before("transformers", (5,)) or (recipe and recipe.loads_on_host):
+        return False
+    if recipe or "transformers" in plan.versions:
+        return True
+    plan.notes.assumptions.append(
+        "the model is sharded as it loads; transformers 5 first puts it whole on each GPU, so give `versions` for that"
+    )
+    return False
 
 
 def _quantization(plan: Plan, a: Architecture, config: Config, profile: Profile) -> Quantization | None:

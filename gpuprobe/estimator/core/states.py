@@ -40,7 +40,7 @@ class Placement(Struct, frozen=True, kw_only=True):
     offload: tuple[Offload, ...] = ()
     # Whether ZeRO 1 and 2 copy their shard of the weights on the card before they widen or offload it.
     clones_shard: bool = False
-    # Whether the whole model is on the card before ZeRO-3 shards it.
+    # Whether the whole model is on the card before ZeRO-3 or FSDP shards it.
     loads_whole: bool = False
     # Whether layers are checkpointed with use_reentrant=True.
     reentrant: bool = False

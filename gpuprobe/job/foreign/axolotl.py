@@ -60,6 +60,7 @@ def read(section: Section, facts: Facts) -> None:
     common.read_checkpointing(section, facts)
     deepspeed.read_linked(section, facts, "deepspeed")
     fsdp.read_from_trainer(section, facts, config_enables=True)
+    _read_loading(section, facts)
     _read_parallelism(section, facts)
     facts.note("axolotl trains on every GPU it sees; give `gpus` for more than one", unless="gpus")
     account_for(section, facts, _HARMLESS)
@@ -73,6 +74,15 @@ def variables(environ: Mapping[str, str], torch: str | None) -> dict[str, str]:
     if reads_generic_variable(torch) and GENERIC_VARIABLE not in environ:
         return {GENERIC_VARIABLE: EXPANDABLE}
     return {} if CUDA_VARIABLE in environ else {CUDA_VARIABLE: f"{EXPANDABLE},roundup_power2_divisions:16"}
+
+
+def _read_loading(section: Section, facts: Facts) -> None:
+    """https://github.com/axolotl-ai-cloud/axolotl/blob/v0.19.0/src/axolotl/loaders/model.py#L968"""
+    if facts.value("sharding") != "fsdp" or not (config := section.linked("fsdp_config", fsdp.PREFIX)):
+        return
+    is_second = "2" in (section.word("fsdp_version"), config.word("version"))
+    has_own_loader = is_second or section.flag("qlora_sharded_model_loading")
+    facts.loads_on_host = bool(has_own_loader and config.flag("cpu_ram_efficient_loading"))
 
 
 def _read_parallelism(section: Section, facts: Facts) -> None:

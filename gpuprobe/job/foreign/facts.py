@@ -56,6 +56,7 @@ class Facts:
         self.deepspeed: Section | None = None
         self.tool: Tool | None = None
         self.method = "sft"
+        self.loads_on_host = False
 
     def value(self, name: str) -> Any:
         """The job's own word, or else its files'."""

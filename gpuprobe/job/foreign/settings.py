@@ -162,6 +162,7 @@ def _recipe(facts: Facts, documents: Sequence[Document]) -> TrainingConfigs:
         launcher_file=path(facts.launcher),
         method=facts.method,
         unmodelled=tuple(facts.unmodelled),
+        loads_on_host=facts.loads_on_host,
     )
 
 

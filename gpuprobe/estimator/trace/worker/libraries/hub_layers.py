@@ -48,12 +48,12 @@ def _find_layer(session: Session, load: Any, repository: Any, own_class: Any) ->
         return _LAYERS[layer]
     name, package = f"{source}:{layer}", _PACKAGES.get(source.rpartition("/")[2])
     if any(part in name for part in _LIKE_THEIR_OWN) or (package and importlib.util.find_spec(package)):
-        return own_class
+        return _layer_of(own_class.forward)
     try:
         return load(repository, own_class)
     except Exception:
         session.leave_out(f"the Hub's kernel {name}, which is not downloaded and has no memory rule")
-        return own_class
+        return _layer_of(own_class.forward)
 
 
 class _RmsNorm(torch.autograd.Function):  # type: ignore[misc]
@@ -124,13 +124,16 @@ class _GatedDeltaRuleLayer(torch.nn.Module):  # type: ignore[misc]
         return _GatedDeltaRule.apply(query, key, value, g, beta, chunk_size), state
 
 
-def _layer_of(function: Any) -> Any:
-    members = {"can_torch_compile": True, "forward": lambda _, *args, **options: function(*args, **options)}
-    return type("Layer", (torch.nn.Module,), members)
+def _layer_of(forward: Any) -> Any:
+    return type("Layer", (torch.nn.Module,), {"can_torch_compile": True, "forward": forward})
+
+
+def _without_self(function: Any) -> Any:
+    return lambda _, *args, **options: function(*args, **options)
 
 
 _LAYERS = {
     "LigerRMSNorm": _RmsNormLayer,
     "chunk_gated_delta_rule": _GatedDeltaRuleLayer,
-    **{name: _layer_of(mamba.FUNCTIONS[name]) for name in mamba.FUNCTIONS if name.startswith("mamba")},
+    **{name: _layer_of(_without_self(mamba.FUNCTIONS[name])) for name in mamba.FUNCTIONS if name.startswith("mamba")},
 }
