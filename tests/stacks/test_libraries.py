@@ -155,3 +155,19 @@ def test_zero3_loads_a_model_of_several_parts_from_its_config(measure, tmp_path)
         report("loaded", [weight.ds_tensor.numel(), len(loading["missing_keys"]), len(loading["mismatched_keys"])])
     """).measured
     assert measured["loaded"] == [3 * 64 * 64 // 4, 0, 0]
+
+
+def test_a_metric_that_is_not_downloaded_gets_a_score_unless_it_runs_a_model(measure):
+    result = measure(
+        """
+        import evaluate
+        half(8)
+        accuracy = evaluate.load("accuracy")
+        accuracy.add_batch(predictions=[1], references=[0])
+        report("scores", [accuracy.compute(), evaluate.load("wer").compute(predictions=["a"], references=["b"])])
+        evaluate.load("bertscore")
+        """,
+        fails=True,
+    )
+    assert result.measured["scores"] == [{"accuracy": 0.5}, 0.5]
+    assert "bertscore" in result.failure.problem

@@ -7,6 +7,7 @@ from . import (
     arguments,
     distributed,
     hub,
+    metrics,
     pretrained,
     processes,
     safetensors_files,
@@ -21,6 +22,7 @@ def install(session: Session) -> None:
     writes.install()
     arguments.install(session)
     services.install()
+    metrics.install(session)
     torch_files.install(session)
     safetensors_files.install(session)
     pretrained.install(session, hub.install(session))
