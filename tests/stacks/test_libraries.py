@@ -171,3 +171,29 @@ def test_a_metric_that_is_not_downloaded_gets_a_score_unless_it_runs_a_model(mea
     )
     assert result.measured["scores"] == [{"accuracy": 0.5}, 0.5]
     assert "bertscore" in result.failure.problem
+
+
+@pytest.mark.parametrize(
+    ("method", "backend", "card", "layer"),
+    [
+        ("gptq", "auto", "H100", "MacheteLinear"),
+        ("gptq", "auto", "A100-80GB", "MarlinLinear"),
+        ("gptq", "gptq_exllama_v2", "A100-80GB", "ExllamaV2Linear"),
+        ("awq", "auto", "A100-80GB", "AwqMarlinLinear"),
+        ("awq", "auto_trainable", "A100-80GB", "AwqGEMMLinear"),
+    ],
+)
+def test_gptq_and_awq_weights_stay_packed(measure, tmp_path, method, backend, card, layer):
+    packing = {"quant_method": method, "bits": 4, "group_size": 128, "backend": backend}
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 1, "num_attention_heads": 8}
+    config = {"model_type": "llama", "dtype": "float16", "vocab_size": 64, "quantization_config": packing}
+    (tmp_path / "config.json").write_text(json.dumps(config | sizes))
+    script = """
+        from transformers import AutoModelForCausalLM
+        up = AutoModelForCausalLM.from_pretrained(".", device_map=0).model.layers[0].mlp.up_proj
+        source = torch.randn(1, 512, 1024, dtype=torch.float16, device="cuda")
+        with torch.no_grad():
+            report("layer", [type(up).__name__, up.qweight.nbytes, up(source).shape])
+    """
+    result = measure(script, card=card)
+    assert (result.measured["layer"], result.footprint.unmodelled) == ([layer, 1024 * 4096 // 2, [1, 512, 4096]], ())

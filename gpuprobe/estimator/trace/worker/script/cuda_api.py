@@ -34,6 +34,9 @@ _WITHOUT_EFFECT = (
 )  # fmt: skip
 _NVTX = ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
 _SENSORS = ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate", "current_blas_handle")
+# A multiprocessor's shared memory on the data-centre cards. Libraries choose kernels by it.
+# https://docs.nvidia.com/cuda/archive/13.0.0/cuda-c-programming-guide/#compute-capabilities
+_SHARED_KIB = {(8, 0): 164, (9, 0): 228, (10, 0): 228, (10, 3): 228}
 
 
 def _nothing(*_: Any, **__: Any) -> None:
@@ -65,6 +68,7 @@ class _Cuda:
         self._is_amd = card["vendor"] == "amd"
         self._total = card["total_bytes"] or _GENERIC_BYTES
         major, minor = _capability(card["architecture"] or "")
+        shared_kib = _SHARED_KIB.get((major, minor), 100)
         self._properties = SimpleNamespace(
             name=card["name"],
             major=major,
@@ -76,8 +80,8 @@ class _Cuda:
             max_threads_per_block=1024,
             regs_per_multiprocessor=2**16,
             shared_memory_per_block=48 * 2**10,
-            shared_memory_per_block_optin=99 * 2**10,
-            shared_memory_per_multiprocessor=100 * 2**10,
+            shared_memory_per_block_optin=(shared_kib - 1) * 2**10,
+            shared_memory_per_multiprocessor=shared_kib * 2**10,
             L2_cache_size=40 * 2**20,
             warp_size=64 if self._is_amd and major < 10 else 32,
             # An A100's, in kHz and bits. Libraries choose kernels by the bandwidth.

@@ -180,7 +180,9 @@ def _replace_layers(model: Any, quantization: dict[str, Any], dtype: Any) -> Non
 
     dense = {name: (tensor.shape, tensor.dtype) for name, tensor in model.state_dict().items()}
     try:
-        quantizer = AutoHfQuantizer.from_config(quantization, pre_quantized=True)
+        # A backend chooses the kernel, which may need a GPU, and changes nothing that is stored.
+        stored = {key: value for key, value in quantization.items() if key != "backend"}
+        quantizer = AutoHfQuantizer.from_config(stored, pre_quantized=True)
         quantizer.preprocess_model(
             model=model, dtype=dtype, device_map=None, keep_in_fp32_modules=[], config=model.config
         )
