@@ -8,7 +8,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from gpuprobe.errors import CannotTellError, GpuprobeError
+from gpuprobe.errors import CannotTellError, GpuprobeError, InputError
 from gpuprobe.estimator.config.source import load_config
 from gpuprobe.estimator.core.config_fields import Config
 from gpuprobe.estimator.core.plan import TORCH_TYPES
@@ -46,7 +46,8 @@ def best_footprint(job: Job, fast: Callable[[], Footprint], dry_run: Callable[[]
 
     `dry_run` raises CannotTellError with what would make it possible.
     """
-    assert job.recipe
+    recipe = job.recipe
+    assert recipe
 
     @cache
     def quick() -> Footprint | CannotTellError:
@@ -54,8 +55,13 @@ def best_footprint(job: Job, fast: Callable[[], Footprint], dry_run: Callable[[]
             return fast()
         except CannotTellError as error:
             return error
+        except InputError as error:
+            # PEFT passes over a target that the model lacks, so the tool may well accept the config.
+            if error.key != "lora" or "lora" in recipe.own:
+                raise
+            return CannotTellError(str(error))
 
-    if not job.recipe.unmodelled and isinstance(found := quick(), Footprint) and found.unmodelled == job.unmodelled:
+    if not recipe.unmodelled and isinstance(found := quick(), Footprint) and found.unmodelled == job.unmodelled:
         return found
     _model_config(job)  # Without it a dry run would fail too, and much later.
     try:

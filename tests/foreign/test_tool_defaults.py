@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuprobe import estimate
+from gpuprobe import estimate, preflight
 from gpuprobe.job.load import load_job
 from tests.foreign.conftest import MODEL
 from tests.support import gpuprobe_json
@@ -126,3 +126,22 @@ def test_axolotl_loads_a_quantized_model_whole_unless_its_own_loader_is_on(job_f
     qlora = {"base_model": "llama", "adapter": "qlora", "load_in_4bit": True, "sequence_len": 8, "fsdp_config": fsdp}
     found = estimate(job_from(qlora | own, gpus=8, model_args={"num_hidden_layers": 400}))
     assert (found.breakdown["weights"] > found.parameters / 2) == is_whole
+
+
+@pytest.mark.parametrize(
+    ("tool", "version", "accelerate", "is_modelled"),
+    [(TRL, 2, "1.14.0", False), (TRL, 2, "1.15.0", True), (TRL, 1, "1.14.0", True), (AXOLOTL, 2, "1.15.0", False)],
+)
+def test_older_accelerate_checkpoints_each_part_of_a_layer(job_from, write, tool, version, accelerate, is_modelled):
+    write(f"env/lib/python3.12/site-packages/accelerate-{accelerate}.dist-info/METADATA", "")
+    fsdp = {"fsdp": True, "fsdp_config": {"version": version, "activation_checkpointing": True}}
+    job = job_from(tool | fsdp, gpus=2, python=str(write("env/bin/python", "")))
+    assert (job.unmodelled == ()) == is_modelled
+    assert job.only_adds == set(job.unmodelled)
+
+
+def test_a_lora_target_that_peft_would_pass_over_is_no_error(job_from):
+    config = AXOLOTL | {"base_model": "llama", "adapter": "lora", "lora_target_modules": ["q_proj", "Wqkv"]}
+    verdict = preflight(job_from(config), gpu="H100")
+    assert verdict.verdict == "unknown"
+    assert "Wqkv" in verdict.reasons[0].message

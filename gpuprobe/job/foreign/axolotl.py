@@ -80,8 +80,7 @@ def _read_loading(section: Section, facts: Facts) -> None:
     """https://github.com/axolotl-ai-cloud/axolotl/blob/v0.19.0/src/axolotl/loaders/model.py#L968"""
     if facts.value("sharding") != "fsdp" or not (config := section.linked("fsdp_config", fsdp.PREFIX)):
         return
-    is_second = "2" in (section.word("fsdp_version"), config.word("version"))
-    has_own_loader = is_second or section.flag("qlora_sharded_model_loading")
+    has_own_loader = fsdp.is_second(config, section) or section.flag("qlora_sharded_model_loading")
     facts.loads_on_host = bool(has_own_loader and config.flag("cpu_ram_efficient_loading"))
 
 

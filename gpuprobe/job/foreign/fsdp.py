@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from gpuprobe.job import values
+from gpuprobe.job.environment import interpreter_of
 from gpuprobe.job.foreign.facts import Facts
 from gpuprobe.job.foreign.section import Section
 from gpuprobe.job.foreign.unread_keys import account_for
+from gpuprobe.versions import installed_versions, is_before
 
 PREFIX = "fsdp_"
 _ONE_UNIT = "the whole model is gathered at once"
@@ -37,7 +39,7 @@ def read_from_trainer(section: Section, facts: Facts, *, config_enables: bool = 
     if words - {"true"} and "auto_wrap" not in words and config.raw("auto_wrap_policy") is None:
         facts.cannot_model(section, "fsdp", f"no auto_wrap, so before transformers 5 {_ONE_UNIT}", adds=True)
     if config.names() & {"sharding_strategy", "reshard_after_forward"}:
-        _read_config(config, facts, "offload" in words)
+        _read_config(config, facts, "offload" in words, section)
     else:
         _shard(section, "fsdp", strategy, facts)
         _read_rest(config, facts, "offload" in words, section)
@@ -46,13 +48,26 @@ def read_from_trainer(section: Section, facts: Facts, *, config_enables: bool = 
 def read_from_accelerate(config: Section, facts: Facts) -> None:
     if config.word("auto_wrap_policy") is None:
         facts.cannot_model(config, "fsdp_auto_wrap_policy", f"not set, so {_ONE_UNIT}", adds=True)
-    _read_config(config, facts, offload=False)
+    _read_config(config, facts, offload=False, parent=config)
 
 
-def _read_config(config: Section, facts: Facts, offload: bool) -> None:
+def is_second(config: Section, parent: Section) -> bool:
+    """Whether it is FSDP2. axolotl has the version beside the config."""
+    return "2" in (config.word("version"), parent.word("fsdp_version"))
+
+
+def _checkpoints_each_part(facts: Facts) -> bool:
+    """https://github.com/huggingface/accelerate/blob/v1.14.0/src/accelerate/utils/fsdp_utils.py (fsdp2_apply_ac)"""
+    python = interpreter_of(facts.job)
+    release = installed_versions(python, ["accelerate"]).get("accelerate") if python else None
+    # These two tools hold accelerate to an older release, whatever stands beside another interpreter.
+    return facts.tool in ("axolotl", "llama-factory") or is_before(release, (1, 15))
+
+
+def _read_config(config: Section, facts: Facts, offload: bool, parent: Section) -> None:
     key = config.first("sharding_strategy", "reshard_after_forward")
     _shard(config, key, config.word(key) or "full_shard", facts)
-    _read_rest(config, facts, offload, config)
+    _read_rest(config, facts, offload, parent)
 
 
 def _shard(section: Section, key: str, strategy: str, facts: Facts) -> None:
@@ -73,6 +88,9 @@ def _read_rest(config: Section, facts: Facts, offload: bool, parent: Section) ->
             facts.cannot_model(*where, "offloading without full sharding", unless="offload")
     if config.flag("activation_checkpointing"):
         facts.put("gradient_checkpointing", True, config, "activation_checkpointing")
+        if is_second(config, parent) and _checkpoints_each_part(facts):
+            what = "under FSDP2, accelerate before 1.15 keeps the input of each part of a layer"
+            facts.cannot_model(config, "activation_checkpointing", what, adds=True)
     if config.word("auto_wrap_policy") not in (None, "transformer_based_wrap"):
         facts.cannot_model(config, "auto_wrap_policy", "units other than one for each layer")
     if config.is_on("min_num_params"):
