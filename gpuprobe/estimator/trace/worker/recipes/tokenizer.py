@@ -46,7 +46,7 @@ def _fall_back(module: Any, name: str, on_missing: Callable[[], list[str]]) -> N
         except Exception:
             if has_files(source, options):
                 raise
-        config = _config(source, options)
+        config = config_of(source, options)
         images = processor.images_of(config)
         tokenizer = _of_bytes(str(source), options.get("padding_side") or "right", config, images)
         tokenizer.add_tokens(on_missing(), special_tokens=True)
@@ -71,7 +71,7 @@ def has_files(source: Any, options: dict[str, Any]) -> bool:
     return False
 
 
-def _config(source: Any, options: dict[str, Any]) -> Any:
+def config_of(source: Any, options: dict[str, Any]) -> Any:
     """None where a tokenizer is named apart from its model, or the model brings its own code."""
     from transformers import AutoConfig
 

@@ -13,9 +13,12 @@ from typing import Any
 from ..faults import Untraceable
 from ..script.imports import after_import
 from .samples import STEPS, Samples, constant_reward, words
+from .tokenizer import config_of
 
 _METHODS = ("sft", "dpo", "kto", "grpo", "rloo")
 _GENERATING = ("grpo", "rloo")
+# An allowance for the vision tower's activations. An image's tokens count towards `max_length` as text's do.
+_NO_IMAGES_ERROR = 0.15
 _MISSING = object()
 
 
@@ -71,14 +74,17 @@ def _patch_trainer(samples: Samples, method: str, module: Any) -> None:
     trainer.__init__ = __init__
 
 
+def _model_name(options: dict[str, Any]) -> str:
+    model = options["model"]
+    return model if isinstance(model, str) else str(model.config._name_or_path)
+
+
 def _load_tokenizer(options: dict[str, Any]) -> Any:
     """The trainer loads it later. Whether it is at hand decides whether real text gives real lengths."""
     from transformers import AutoTokenizer
 
-    model = options["model"]
-    name = model if isinstance(model, str) else model.config._name_or_path
     trusted = (getattr(options["args"], "model_init_kwargs", None) or {}).get("trust_remote_code", False)
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=trusted)
+    return AutoTokenizer.from_pretrained(_model_name(options), trust_remote_code=trusted)
 
 
 def _use_synthetic(samples: Samples, method: str, options: dict[str, Any]) -> None:
@@ -93,6 +99,8 @@ def _use_synthetic(samples: Samples, method: str, options: dict[str, Any]) -> No
             raise Untraceable(None, "the data is not at hand, and no `max_length` limits its samples")
         row = _sample(method, args, length)
         rows = samples.rows(args.per_device_train_batch_size, args.gradient_accumulation_steps, length=length)
+    if getattr(config_of(_model_name(options), {}), "vision_config", None):
+        samples.session.assume("the samples are text alone, and images would need more", error=_NO_IMAGES_ERROR)
     options["train_dataset"] = Dataset.from_list([row] * rows)
     if options.get("eval_dataset") is not None:
         options["eval_dataset"] = Dataset.from_list([row] * args.per_device_eval_batch_size * args.world_size)
