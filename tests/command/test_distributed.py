@@ -154,5 +154,8 @@ def test_what_rank_0_receives(dry_run):
         assert received(lambda parts, sent: dist.all_to_all(parts, [sent, sent]), shape) == [3, 4, 3, 4]
         assert received(dist.all_gather, shape) == [3, 4, 3, 4]
         assert received(dist.all_gather, positions) == list(range(1, 65))
+        both = [torch.zeros(4, dtype=torch.long, device="cuda") for _ in range(2)]
+        dist.group.WORLD.allgather_into_tensor_coalesced(both, [shape, shape + 2])
+        assert [each.tolist() for each in both] == [[3, 4, 3, 4], [5, 6, 5, 6]]
     """
     assert dry_run(script, "torchrun --nproc-per-node 2 train.py")[0].unmodelled == ()

@@ -173,6 +173,22 @@ def test_mambas_kernels_from_the_hub(measure):
     assert measured["backward"]["peak"] == pytest.approx(970 * MIB, rel=0.03)
 
 
+def test_a_mamba_model_takes_its_layers_from_the_hub(measure):
+    pytest.importorskip("kernels")
+    result = measure("""
+        from transformers import AutoModelForCausalLM, Mamba2Config
+        Mamba2Config(hidden_size=512, num_heads=16, n_groups=1, num_hidden_layers=1, vocab_size=64).save_pretrained("m")
+        model = AutoModelForCausalLM.from_pretrained("m", device_map=0, dtype=torch.bfloat16, use_kernels=True)
+        ids = torch.ones(1, 8192, dtype=torch.long).cuda()
+        with memory("step"):
+            model.train()(ids, labels=ids, use_cache=False).loss.backward()
+        report("trained", all(each.grad is not None for each in model.parameters()))
+    """)
+    assert (result.measured["trained"], result.footprint.unmodelled) == (True, ())
+    # The model's own code would hold a float32 score for each pair of tokens in a chunk of 256, in each head.
+    assert result.measured["step"]["peak"] < 3 * 8192 * 256 * 16 * 4
+
+
 def test_mambas_native_module(measure, tmp_path):
     (tmp_path / "mamba_ssm.py").touch()
     measured = measure("""

@@ -20,6 +20,7 @@ from gpuprobe.estimator.serving.llama_cpp.server import Server, load_server
 from gpuprobe.estimator.serving.llama_cpp.settings import ALL_LAYERS, Settings, gpus_in_use, read_settings
 from gpuprobe.estimator.serving.llama_cpp.tensor_types import CACHE_TYPES
 from gpuprobe.footprint import Footprint
+from gpuprobe.job.command.spec import VISIBLE_DEVICES
 from gpuprobe.job.spec import Job
 from gpuprobe.snapshot import Device
 
@@ -35,7 +36,7 @@ _CACHE_TYPE_NAMES = {
 }
 # Job keys that describe a model in ways that a GGUF file has already settled, or that llama.cpp has no flag for.
 _UNUSED_KEYS = ("precision", "quantization", "lora", "tensor_parallel", "memory_fraction")
-_VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES")
+_VISIBLE_DEVICES = (*VISIBLE_DEVICES, "GGML_VK_VISIBLE_DEVICES")
 
 
 def read_command(job: Job, invocation: Invocation | None) -> Job:

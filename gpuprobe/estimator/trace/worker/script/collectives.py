@@ -49,6 +49,10 @@ def run(device: ScriptDevice, op: Any, args: Any, kwargs: Any) -> Any:
 
 def _receive(name: str, written: list[Any], read: list[Any]) -> None:
     """Every rank is taken to send what this one does. Before torch 2.13, the fake group mostly sends nothing."""
+    if "tensor_coalesced" in name:  # Several collectives in one call.
+        for target, source in zip(written, read):  # noqa: B905
+            _receive(name.replace("coalesced", ""), [target], [source])
+        return
     sent = torch.cat([tensor.reshape(-1) for tensor in read])
     if not sent.numel():
         return
