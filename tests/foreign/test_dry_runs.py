@@ -107,3 +107,35 @@ def test_a_file_for_the_users_own_script_is_not_sized_as_trls(sized, write):
     verdict = preflight({"from": "a.yaml", "python": python}, gpu="A100-80GB")
     assert verdict.verdict == "unknown"
     assert "own script has no `teacher_model_path`, so" in verdict.reasons[-1].message
+
+
+def test_axolotl_generates_for_grpo(sized, write):
+    write("rewards.py", "def exact(completions, answer, **columns):\n    return [0.0] * len(answer)\n")
+    options = {"reward_funcs": ["rewards.exact"], "num_generations": 2, "max_completion_length": 64}
+    found = sized("axolotl train a.yaml", AXOLOTL | {"rl": "grpo", "trl": options})
+    assert {"generation", "backward"} <= set(found.phases)
+
+
+def test_axolotl_packs_synthetic_samples_on_several_ranks(sized):
+    found = sized("axolotl train a.yaml --num-processes 2", AXOLOTL | {"sample_packing": True})
+    assert "optimizer" in found.phases
+
+
+@pytest.mark.parametrize(
+    ("line", "config"),
+    [
+        ("llamafactory-cli train a.yaml", FACTORY | {"template": "qwen2_vl", "image_max_pixels": 224 * 224}),
+        (
+            "axolotl train a.yaml",
+            AXOLOTL | {"processor_type": "AutoProcessor", "skip_prepare_dataset": True, "image_size": 224},
+        ),
+    ],
+    ids=["llama-factory", "axolotl"],
+)
+def test_a_vision_model_with_only_its_config_gets_an_image(sized, write, line, config):
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}}
+    text = {key: MODEL[key] for key in MODEL.keys() - {"model_type", "vocab_size"}} | {"num_key_value_heads": 8} | rope
+    vision = {"depth": 1, "hidden_size": 64, "num_heads": 2, "out_hidden_size": MODEL["hidden_size"]}
+    write("llama/config.json", {"model_type": "qwen2_5_vl", "text_config": text, "vision_config": vision})
+    found = sized(line, config | {"remove_unused_columns": False})
+    assert "each sample has one image, of 224x224" in found.assumptions

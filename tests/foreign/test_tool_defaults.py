@@ -145,3 +145,7 @@ def test_a_lora_target_that_peft_would_pass_over_is_no_error(job_from):
     verdict = preflight(job_from(config), gpu="H100")
     assert verdict.verdict == "unknown"
     assert "Wqkv" in verdict.reasons[0].message
+
+
+def test_axolotls_expert_parallelism_takes_gpus_of_its_own(job_from):
+    assert job_from(AXOLOTL | {"dp_shard_size": 2, "expert_parallel_size": 2}).gpus == 4

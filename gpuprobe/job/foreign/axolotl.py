@@ -35,7 +35,7 @@ _FUSED_KERNELS = (
     "lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "lora_embedding_kernel", "fused_attn_kernel",
     "flash_attn_fuse_mlp", "flash_attn_rms_norm",
 )  # fmt: skip
-_MESH = ("dp_shard_size", "dp_replicate_size", "tensor_parallel_size", "context_parallel_size")
+_MESH = ("dp_shard_size", "dp_replicate_size", "tensor_parallel_size", "context_parallel_size", "expert_parallel_size")
 _ON_PAIRS = ("dpo", "ipo", "kto", "orpo", "simpo")
 
 

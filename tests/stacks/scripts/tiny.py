@@ -9,6 +9,8 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 # On a GPU, TRL's losses would take Triton kernels that the CPU cannot run. Without Triton both run the same code.
 sys.modules["triton"] = None
+# torchao is used wherever it is installed, and needs Triton once it sees a GPU.
+sys.modules["torchao"] = None
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCABULARY = 4096
