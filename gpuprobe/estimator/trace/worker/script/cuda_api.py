@@ -34,8 +34,7 @@ _WITHOUT_EFFECT = (
 )  # fmt: skip
 _NVTX = ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
 _SENSORS = ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate", "current_blas_handle")
-# A multiprocessor's shared memory on the data-centre cards. Libraries choose kernels by it.
-# https://docs.nvidia.com/cuda/archive/13.0.0/cuda-c-programming-guide/#compute-capabilities
+# A multiprocessor's shared memory on NVIDIA's data-centre cards, by compute capability. Libraries choose kernels by it.
 _SHARED_KIB = {(8, 0): 164, (9, 0): 228, (10, 0): 228, (10, 3): 228}
 
 
@@ -68,7 +67,7 @@ class _Cuda:
         self._is_amd = card["vendor"] == "amd"
         self._total = card["total_bytes"] or _GENERIC_BYTES
         major, minor = _capability(card["architecture"] or "")
-        shared_kib = _SHARED_KIB.get((major, minor), 100)
+        shared_kib = (not self._is_amd and _SHARED_KIB.get((major, minor))) or 100
         self._properties = SimpleNamespace(
             name=card["name"],
             major=major,
