@@ -58,10 +58,10 @@ def is_second(config: Section, parent: Section) -> bool:
 
 def _checkpoints_each_part(facts: Facts) -> bool:
     """https://github.com/huggingface/accelerate/blob/v1.14.0/src/accelerate/utils/fsdp_utils.py (fsdp2_apply_ac)"""
+    if facts.tool in ("axolotl", "llama-factory"):  # These hold accelerate to an older release.
+        return True
     python = interpreter_of(facts.job)
-    release = installed_versions(python, ["accelerate"]).get("accelerate") if python else None
-    # These two tools hold accelerate to an older release, whatever stands beside another interpreter.
-    return facts.tool in ("axolotl", "llama-factory") or is_before(release, (1, 15))
+    return bool(python and is_before(installed_versions(python, ["accelerate"]).get("accelerate"), (1, 15)))
 
 
 def _read_config(config: Section, facts: Facts, offload: bool, parent: Section) -> None:

@@ -44,8 +44,7 @@ def _patch_tokenizer(samples: Samples, module: Any) -> None:
     def load_tokenizer(cfg: Any) -> Any:
         # axolotl refuses an adapter beside special tokens that the tokenizer lacks.
         samples.special_tokens = [token for token in (cfg.special_tokens or {}).values() if isinstance(token, str)]
-        options = {"revision": cfg.revision_of_model}
-        if cfg.tokenizer_use_mistral_common and not has_files(cfg.tokenizer_config, options):
+        if cfg.tokenizer_use_mistral_common and not has_files(cfg.tokenizer_config, cfg.revision_of_model):
             cfg.tokenizer_use_mistral_common = False
         return load(cfg)
 

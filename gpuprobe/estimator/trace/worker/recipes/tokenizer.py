@@ -39,14 +39,15 @@ def _fall_back(module: Any, name: str, on_missing: Callable[[], list[str]]) -> N
 
     @functools.wraps(load)
     def from_pretrained(cls: type, source: Any, *args: Any, **options: Any) -> Any:
+        revision = options.get("revision")
         try:
             found = load(cls, source, *args, **options)
-            if not hasattr(found, "vocab_size") or len(found) >= _FEWEST_TOKENS or has_files(source, options):
+            if not hasattr(found, "vocab_size") or len(found) >= _FEWEST_TOKENS or has_files(source, revision):
                 return found
         except Exception:
-            if has_files(source, options):
+            if has_files(source, revision):
                 raise
-        config = config_of(source, options)
+        config = config_of(source, revision)
         images = processor.images_of(config)
         tokenizer = _of_bytes(str(source), options.get("padding_side") or "right", config, images)
         tokenizer.add_tokens(on_missing(), special_tokens=True)
@@ -59,24 +60,24 @@ def _fall_back(module: Any, name: str, on_missing: Callable[[], list[str]]) -> N
     loader.from_pretrained = classmethod(from_pretrained)
 
 
-def has_files(source: Any, options: dict[str, Any]) -> bool:
+def has_files(source: Any, revision: str | None) -> bool:
     from transformers.utils import hub
 
     for name in _FILES:
         try:
-            if hub.cached_file(source, name, revision=options.get("revision")):
+            if hub.cached_file(source, name, revision=revision):
                 return True
         except OSError:
             continue
     return False
 
 
-def config_of(source: Any, options: dict[str, Any]) -> Any:
+def config_of(source: Any, revision: str | None = None) -> Any:
     """None where a tokenizer is named apart from its model, or the model brings its own code."""
     from transformers import AutoConfig
 
     try:
-        return AutoConfig.from_pretrained(source, revision=options.get("revision"), trust_remote_code=False)
+        return AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
     except (OSError, ValueError):
         return None
 

@@ -99,7 +99,7 @@ def _use_synthetic(samples: Samples, method: str, options: dict[str, Any]) -> No
             raise Untraceable(None, "the data is not at hand, and no `max_length` limits its samples")
         row = _sample(method, args, length)
         rows = samples.rows(args.per_device_train_batch_size, args.gradient_accumulation_steps, length=length)
-    if getattr(config_of(_model_name(options), {}), "vision_config", None):
+    if getattr(config_of(_model_name(options)), "vision_config", None):
         samples.session.assume("the samples are text alone, and images would need more", error=_NO_IMAGES_ERROR)
     options["train_dataset"] = Dataset.from_list([row] * rows)
     if options.get("eval_dataset") is not None:

@@ -16,7 +16,7 @@ from ..values import NOISE
 from .ledger import HOST, ScriptLedger
 
 # It passes for a loss, an accuracy, a probability or a norm, and has a logarithm and an inverse.
-_FLOAT = 0.5
+FLOAT = 0.5
 _MOST_FLOATS = 64
 # Enough for predictions and token ids. Larger ones are packed weights.
 _MOST_INTEGERS = 2**19
@@ -64,7 +64,7 @@ def fill(
 def _make_up(name: str, inputs: list[Any], outputs: list[Any]) -> None:
     for output in filter(_is_small, outputs):
         if output.is_floating_point():
-            output.fill_(_FLOAT)
+            output.fill_(FLOAT)
         elif output.dtype == torch.bool:
             output.fill_(name in _TRUE)
         elif name in _TOTALS:

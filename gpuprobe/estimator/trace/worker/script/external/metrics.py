@@ -10,10 +10,10 @@ from typing import Any
 
 from ..guesses import guess
 from ..imports import after_import
+from ..plausible import FLOAT
 from ..session import Session
 from .patching import replaces
 
-_SCORE = 0.5
 # Metric -> the keys of its result. One with none gives a bare number.
 _RESULTS = {
     **dict.fromkeys(("wer", "cer"), ""),
@@ -39,7 +39,7 @@ class _Metric:
     add_batch = add
 
     def compute(self, *_: Any, **__: Any) -> Any:
-        return dict.fromkeys(_RESULTS[self.name].split(), guess(_SCORE)) or guess(_SCORE)
+        return dict.fromkeys(_RESULTS[self.name].split(), guess(FLOAT)) or guess(FLOAT)
 
 
 def install(session: Session) -> None:
