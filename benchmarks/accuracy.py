@@ -14,7 +14,6 @@ import statistics
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from itertools import accumulate
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -139,14 +138,9 @@ def _on_gpu(keys: Keys) -> dict[str, tuple[int, int]]:
 
 
 def _on_cpu(keys: Keys) -> dict[str, tuple[int, int]]:
-    import torch
+    from benchmarks.cpu_memory import tensor_peak
 
-    # The profiler misses what other threads allocate.
-    torch.set_num_threads(1)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        _train(keys, "cpu")
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    peak = max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    peak = tensor_peak(lambda: _train(keys, "cpu"))
     return {"tensors": (_footprint(keys).tensor_peak_bytes - 2 * CUBLAS_WORKSPACE, peak)}
 
 

@@ -245,3 +245,18 @@ def test_a_script_that_needs_every_prediction_gets_them(dry_run):
         print("table", list(torch.column_stack([rows, labels]).shape))
     """)
     assert "table [400, 9]" in output
+
+
+def test_what_torch_imports_for_an_operation_keeps_no_tensor_alive(dry_run):
+    """The first shape that is worked out imports torch's compiler, which leaves a cycle of the calling frames."""
+    estimate, _ = dry_run("""
+        import torch
+
+        def work():
+            scratch = torch.empty(2**28, dtype=torch.uint8, device="cuda")
+            torch.nn.LayerNorm(8).cuda()(torch.empty(8, 8, device="cuda"))
+
+        work()
+        work()
+        """)
+    assert estimate.tensor_peak_bytes == pytest.approx(2**28, rel=0.01)

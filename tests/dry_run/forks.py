@@ -7,11 +7,11 @@ import json
 import os
 import runpy
 import sys
-from itertools import accumulate
 
 import torch
 import torch._dynamo
 
+from benchmarks.cpu_memory import tensor_peak
 from gpuprobe.estimator.trace.worker.script import main
 
 
@@ -21,16 +21,13 @@ def run_for_real(request_file):
         request = json.load(file)
     sys.argv[:] = [request["target"], *request["arguments"]]
     sys.path.insert(0, os.path.dirname(request["target"]))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        runpy.run_path(request["target"], run_name="__main__")
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    peak = max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    peak = tensor_peak(lambda: runpy.run_path(request["target"], run_name="__main__"))
     os.write(request["reply_fd"], b"%d\n" % peak)
     os._exit(0)
 
 
 if __name__ == "__main__":
-    # The profiler misses what other threads allocate.
+    # A pool of threads would not survive a fork.
     torch.set_num_threads(1)
     for line in sys.stdin:
         how, folder = json.loads(line)

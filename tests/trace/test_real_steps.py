@@ -1,14 +1,14 @@
 """The tracer against the same steps run for real, as torch's own CPU allocator reports them."""
 
-from itertools import accumulate
-
 import pytest
 import torch
 import transformers
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.cpu_memory import tensor_peak
 from gpuprobe.estimator.core.allocator import block_size
+from gpuprobe.estimator.trace.process import close_worker
 from tests.trace import models
 from tests.trace.support import tensors, traced
 
@@ -21,21 +21,8 @@ OPTIMIZERS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _one_thread():
-    """The profiler misses what other threads allocate."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 def real_peak(run):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        run()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return max(accumulate(block_size(size) if size > 0 else -block_size(-size) for size in sizes))
+    return tensor_peak(run, block_size)
 
 
 def train(model, make_batch, optimizer="adamw", passes=1, forward=None):
@@ -90,7 +77,9 @@ def test_token_ids_and_a_tied_embedding(batch_size):
     assert tensors(footprint) == pytest.approx(real, rel=0.005)
 
 
-def test_inference():
+def test_inference_in_a_worker_that_has_not_trained():
+    close_worker()
+
     @torch.no_grad()
     def run():
         batch = torch.randn(2048, 256)

@@ -86,9 +86,9 @@ def _import(recipe: dict[str, Any], device: Any) -> dict[str, Any]:
             from .pretrained import model_class
 
             model_class(recipe["config"])
-    if recipe["optimizer"]:
-        # torch.optim imports this on first use, which every fork would pay for again.
-        importlib.import_module("torch._dynamo")
+    # torch's meta kernels and optimizers import these on first use. Every fork would pay for that again, and the import
+    # leaves a cycle of frames, which would keep the tensors of every call that is under way.
+    importlib.import_module("torch._dynamo")
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
     gc.freeze()
     return code
