@@ -154,6 +154,9 @@ def test_what_rank_0_receives(dry_run):
         assert received(lambda parts, sent: dist.all_to_all(parts, [sent, sent]), shape) == [3, 4, 3, 4]
         assert received(dist.all_gather, shape) == [3, 4, 3, 4]
         assert received(dist.all_gather, positions) == list(range(1, 65))
+        flat = torch.zeros(8, dtype=torch.long, device="cuda")
+        dist.all_gather_into_tensor(flat, positions[:4].view(4, 1))
+        assert flat.tolist() == [1, 2, 3, 4] * 2
         both = [torch.zeros(4, dtype=torch.long, device="cuda") for _ in range(2)]
         dist.group.WORLD.allgather_into_tensor_coalesced(both, [shape, shape + 2])
         assert [each.tolist() for each in both] == [[3, 4, 3, 4], [5, 6, 5, 6]]

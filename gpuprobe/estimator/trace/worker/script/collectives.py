@@ -20,25 +20,12 @@ def run(device: ScriptDevice, op: Any, args: Any, kwargs: Any) -> Any:
     """Runs one of c10d's operations. Its first argument is written to, and its second, if it has tensors, is read."""
     written = list(leaves(args[0]))
     read = list(leaves(args[1:2])) or written
-    known = all(map(device.known, read))
-    if all(worth_computing(Layout.of(tensor)) for tensor in written + read):
-        result = op(*args, **kwargs)
-        if known and read is not written:
-            _receive(op._schema.name, written, read)
-    else:
-        known = False
-        originals = {}
-
-        def emptied(tensor: Any) -> Any:
-            stand_in = tensor.new_empty(0)
-            originals[stand_in] = tensor
-            return stand_in
-
-        # All-to-all's sizes would not add up to an empty tensor.
-        rest: list[Any] = [
-            [] if isinstance(each, list) and not any(True for _ in leaves(each)) else each for each in args
-        ]
-        result = convert(op(*convert(rest, torch.Tensor, emptied), **kwargs), torch.Tensor, originals.__getitem__)
+    is_small = all(worth_computing(Layout.of(tensor)) for tensor in written + read)
+    known = is_small and all(map(device.known, read))
+    # The fake group's own copying refuses shapes that NCCL takes, such as a flat output for rows.
+    result = op(*args, **kwargs) if is_small and read is written else _without_data(op, args, kwargs)
+    if is_small and read is not written:
+        _receive(op._schema.name, written, read)
     for tensor in written:
         if not known:
             device.forget(tensor)
@@ -47,8 +34,21 @@ def run(device: ScriptDevice, op: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
+def _without_data(op: Any, args: Any, kwargs: Any) -> Any:
+    originals = {}
+
+    def emptied(tensor: Any) -> Any:
+        stand_in = tensor.new_empty(0)
+        originals[stand_in] = tensor
+        return stand_in
+
+    # All-to-all's sizes would not add up to an empty tensor.
+    rest: list[Any] = [[] if isinstance(each, list) and not any(True for _ in leaves(each)) else each for each in args]
+    return convert(op(*convert(rest, torch.Tensor, emptied), **kwargs), torch.Tensor, originals.__getitem__)
+
+
 def _receive(name: str, written: list[Any], read: list[Any]) -> None:
-    """Every rank is taken to send what this one does. Before torch 2.13, the fake group mostly sends nothing."""
+    """Every rank is taken to send what this one does."""
     if "tensor_coalesced" in name:  # Several collectives in one call.
         for target, source in zip(written, read):  # noqa: B905
             _receive(name.replace("coalesced", ""), [target], [source])
