@@ -189,3 +189,15 @@ def test_a_cache_that_is_grown_by_hand_is_sized_at_its_full_length(dry):
                     caches[layer] = torch.cat([caches[layer], state])
     """).footprint
     assert footprint.tensor_peak_bytes == pytest.approx(9 * 64 * MIB, rel=0.02)
+
+
+@pytest.mark.parametrize("length", [2, 200])
+def test_a_generated_sequence_ends_by_itself(dry, length):
+    """A trainer may drop one that was cut short, and then take less memory than a real run."""
+    printed = dry(f"""
+        from transformers import GPT2Config, GPT2LMHeadModel
+        model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=24, vocab_size=99, eos_token_id=7)).cuda()
+        output = model.generate(torch.ones(2, 4, dtype=torch.long).cuda(), max_new_tokens={length}, pad_token_id=0)
+        print(output.shape[1], (output == 7).nonzero()[:, 1].tolist())
+    """).printed
+    assert printed == [f"{length + 4} {[length + 3] * 2}"]

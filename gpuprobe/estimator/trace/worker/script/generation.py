@@ -74,6 +74,7 @@ def _shorten(session: Session, module: Any) -> None:
         with device.real():
             if block := device.ledger.find(_sequences(output)):
                 block.known = True
+                _end(_sequences(output), model, args, kwargs)
         return output
 
     module.GenerationMixin.generate, module.MaxLengthCriteria.__call__ = generate_briefly, is_done_early
@@ -81,6 +82,15 @@ def _shorten(session: Session, module: Any) -> None:
 
 def _sequences(output: Any) -> Any:
     return getattr(output, "sequences", output)
+
+
+def _end(sequences: Any, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Makes the last token the end mark, since a trainer may leave a sequence that was cut short out of its loss."""
+    configs = (*args[:1], kwargs.get("generation_config"), getattr(model, "generation_config", None))
+    given = (kwargs.get("eos_token_id"), *(getattr(config, "eos_token_id", None) for config in configs))
+    # Each is a number, a list or a tensor.
+    if marks := [mark for each in given if each is not None for mark in torch.as_tensor(each).view(-1).tolist()]:
+        sequences[..., -1] = marks[0]
 
 
 def _filled(model: Any, inputs: Any, kwargs: dict[str, Any], sequences: Any, run: _Run) -> tuple[Any, dict[str, Any]]:
