@@ -66,6 +66,17 @@ class Serving(Struct, frozen=True, kw_only=True):
     max_context: int | None
 
 
+class Colocated(Struct, frozen=True, kw_only=True):
+    """A vLLM engine that a training script runs in its own process."""
+
+    # The `vllm serve` command with the same settings.
+    command: tuple[str, ...]
+    version: str
+    # What the training holds when the engine starts, and how far below its peak it stays while the engine is awake.
+    start_bytes: int
+    slack_bytes: int
+
+
 class Refusal(Struct, frozen=True):
     """Why an engine would not start on a card, beyond its need being more than is free."""
 
@@ -115,6 +126,8 @@ class Footprint(Struct, frozen=True, kw_only=True):
     # The GPUs that the job turned out to use on one host, where its keys and its launcher do not say.
     gpus: int | None = None
     serving: Serving | None = None
+    # An engine that the figures leave out. `admit` adds it.
+    colocated: Colocated | None = None
     # How far the parts that share an engine's pool with its cache can grow before it refuses to start.
     spare_bytes: int | None = None
     refusals: tuple[Refusal, ...] = ()

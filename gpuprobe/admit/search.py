@@ -154,7 +154,8 @@ class Search:
 
     def _room(self, settings: Settings) -> int | None:
         outcome = self.run(settings)
-        if outcome is None or outcome.footprint.on_device:  # An engine takes the same share whatever its settings.
+        # An engine takes the same share whatever its settings.
+        if outcome is None or outcome.footprint.method == "serving":
             return None
         room = room_to_grow(outcome.footprint, self.device, outcome.verdict.margin_bytes)
         if room is not None and self.question.policy.strict and outcome.verdict.estimate:

@@ -46,7 +46,7 @@ def footprint_of(
 
     def estimated(job: Job) -> Footprint:
         found = estimate_footprint(job, card=card, layers=layers, progress=progress, need_only=need_only)
-        return _with_notes_of(job, found)
+        return _with_notes_of(job, _with_engine(found, progress))
 
     if job.is_command and claims(job):
         return _of_tool_command(job, estimated)
@@ -61,7 +61,7 @@ def footprint_of(
 
         found = configs.footprint(job, card=card or (lambda: GENERIC_CARD), progress=progress, need_only=need_only)
         others = tuple(setting for setting in job.unmodelled if setting not in in_files)
-        return _with_notes_of(replace(job, assumptions=(), unmodelled=others), found)
+        return _with_notes_of(replace(job, assumptions=(), unmodelled=others), _with_engine(found, progress))
 
     return best_footprint(job, lambda: estimated(job), dry_run)
 
@@ -79,6 +79,14 @@ def _of_tool_command(job: Job, estimated: Callable[[Job], Footprint]) -> Footpri
     found = estimated(with_checkpoint_type(config))
     found = with_remark(found, missing) if found.unmodelled else found
     return replace(found, warnings=(f"only the config was read: {missing}", *found.warnings))
+
+
+def _with_engine(footprint: Footprint, progress: Progress | None) -> Footprint:
+    if not footprint.colocated:
+        return footprint
+    from gpuprobe.admit.colocated import with_engine
+
+    return with_engine(footprint, footprint.colocated, progress)
 
 
 def _with_notes_of(job: Job, footprint: Footprint) -> Footprint:

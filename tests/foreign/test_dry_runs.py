@@ -8,6 +8,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from gpuprobe import estimate, preflight
+from gpuprobe.units import GIB
 from tests.foreign.conftest import MODEL
 
 pytestmark = [pytest.mark.stacks, pytest.mark.timeout(900)]
@@ -18,6 +19,8 @@ REAL_MODEL = {"architectures": ["LlamaForCausalLM"], "torch_dtype": "bfloat16", 
 TRAINER = {"model_name_or_path": "llama", "output_dir": "out", "per_device_train_batch_size": BATCH, "bf16": True}
 TRL = TRAINER | {"dataset_name": "nobody/nothing", "max_length": LENGTH}
 FACTORY = TRAINER | {"do_train": True, "finetuning_type": "full", "dataset": "nothing", "cutoff_len": LENGTH}
+GRPO = TRAINER | {"dataset_name": "nobody/nothing", "reward_funcs": ["accuracy_reward"], "num_generations": 2}
+GRPO |= {"max_completion_length": 64}
 AXOLOTL = {
     "base_model": "llama",
     "datasets": [{"path": "nobody/nothing", "type": "alpaca"}],
@@ -27,6 +30,19 @@ AXOLOTL = {
     "learning_rate": 0.001,
     "optimizer": "adamw_torch",
 }
+
+SYNC = """
+import select, socket, torch
+from trl.generation.vllm_client import VLLMClient
+
+server = socket.create_server(("127.0.0.1", 0))
+socket.setdefaulttimeout(5)
+client = VLLMClient(base_url=f"http://127.0.0.1:{server.getsockname()[1]}")
+client.init_communicator(device="cuda")
+client.update_named_param("weight", torch.empty(2**28, device="cuda"))
+client.reset_prefix_cache()
+assert not select.select([server], [], [], 0)[0]
+"""
 
 
 @pytest.fixture
@@ -51,6 +67,11 @@ def installed(program):
     return shutil.which(program) or pytest.skip(f"needs {program} on PATH")
 
 
+def beside_vllm(program):
+    """vLLM pins its own torch, so it has an environment of its own."""
+    return installed(os.path.join(os.path.dirname(installed("vllm")), program))
+
+
 def is_synthetic(found):
     return any("is synthetic" in assumption for assumption in found.assumptions)
 
@@ -71,9 +92,32 @@ def test_the_command_agrees_with_the_fast_path(sized, line, config):
 
 
 def test_grpo_generates(sized):
-    config = TRAINER | {"dataset_name": "nobody/nothing", "reward_funcs": ["accuracy_reward"], "num_generations": 2}
-    found = sized("trl grpo --config a.yaml --max_completion_length 64", config)
+    found = sized("trl grpo --config a.yaml", GRPO)
     assert {"generation", "backward"} <= set(found.phases)
+
+
+def test_grpo_that_drops_cut_completions_needs_no_less(sized):
+    config = GRPO | {"max_completion_length": 512}
+    plain, masked = (sized(f"trl grpo --config a.yaml {flag}", config) for flag in ("", "--mask_truncated_completions"))
+    assert masked.tensor_peak_bytes == pytest.approx(plain.tensor_peak_bytes, rel=0.01)
+
+
+def test_grpo_on_two_gpus(sized):
+    assert "NCCL buffers" in sized("trl grpo --config a.yaml --num_processes 2", GRPO).breakdown
+
+
+@pytest.mark.parametrize(("mode", "share"), [("colocate", 20 * GIB), ("server", 0)])
+def test_grpo_through_vllm(sized, mode, share):
+    config = GRPO | {"use_vllm": True, "vllm_mode": mode, "vllm_gpu_memory_utilization": 0.25}
+    found = sized(f"{beside_vllm('trl')} grpo --config a.yaml", config)
+    assert found.breakdown.get("vLLM", 0) == pytest.approx(share, rel=0.02)
+    assert "backward" in found.phases
+
+
+def test_a_vllm_server_that_can_be_reached_is_not_contacted(sized, tmp_path):
+    (tmp_path / "sync.py").write_text(SYNC)
+    # The weight, and the buffer that it is packed into.
+    assert sized(f"{beside_vllm('python')} sync.py", {}).tensor_peak_bytes == pytest.approx(2 * GIB, rel=0.01)
 
 
 def test_a_config_beyond_the_fast_path_runs_with_the_jobs_own_keys(sized, write):

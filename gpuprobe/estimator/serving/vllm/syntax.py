@@ -43,6 +43,7 @@ SYNTAX = Syntax(
         multi-step-stream-outputs max-num-scheduled-tokens prefix-cache-retention-interval kv-sharing-fast-prefill
         kda-decode-backend sparse-indexer-topk-backend mamba-ssu-algorithm *-stochastic-rounding *-philox-rounds
         lora-target-modules specialize-active-lora default-mm-loras mm-hasher-algorithm video-pruning-* anthropic-*
+        return-sampling-mask
     """,
     adding="""
         kv-transfer-config ec-transfer-config weight-transfer-config enable-eplb eplb-* num-redundant-experts enable-dbo

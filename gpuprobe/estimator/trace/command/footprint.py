@@ -10,13 +10,15 @@ from msgspec.structs import replace
 from gpuprobe.errors import CannotTellError, GpuprobeError
 from gpuprobe.estimator.trace.command import cache, series, settings
 from gpuprobe.estimator.trace.command.invocation import Invocation, invocation_of
+from gpuprobe.estimator.trace.command.messages import Engine
 from gpuprobe.estimator.trace.command.report import footprint_of
 from gpuprobe.estimator.trace.command.settings import with_settings
-from gpuprobe.footprint import Footprint, Progress
+from gpuprobe.footprint import Colocated, Footprint, Progress
 from gpuprobe.job.command import Command, command_of, visible_device_warnings
 from gpuprobe.job.command.settings import SPELLINGS, setting_flag
 from gpuprobe.job.spec import Job
 from gpuprobe.snapshot import Device
+from gpuprobe.text import printable
 
 __all__ = ["adjustable", "alternatives", "footprint", "read_command", "with_settings"]
 
@@ -26,6 +28,7 @@ _MOST_EARLIER = 3
 # What code raises when it has fewer predictions than labels, and how many evaluations are run whole to give it them.
 _MISMATCHES = ("ValueError", "IndexError", "KeyError", "AssertionError", "RuntimeError")
 _MOST_WHOLE = 2
+_ENGINE_VARIABLES = ("HF_", "HUGGING", "VLLM_", "PYTORCH_")
 # Keys that describe a model's training. A dry run takes these from the script.
 _DESCRIBING = (
     "precision", "quantization", "optimizer", "attention", "loss", "gradient_checkpointing", "lora", "sharding",
@@ -111,6 +114,18 @@ def _footprint(job: Job, command: Command, result: cache.Result, device: Device,
         seq_len=settings.value_of(command, "seq_len") or found.seq_len,
         assumptions=(*found.assumptions, *assumptions),
         warnings=(*found.warnings, *warnings),
+        colocated=_colocated(command, result.run.engine) if result.run.engine else None,
+    )
+
+
+def _colocated(command: Command, engine: Engine) -> Colocated:
+    # The command's own variables say where the engine finds its model.
+    variables = (f"{name}={value}" for name, value in command.environ.items() if name.startswith(_ENGINE_VARIABLES))
+    return Colocated(
+        command=("env", *variables, "vllm", "serve", *engine.arguments),
+        version=printable(engine.version),
+        start_bytes=engine.start_bytes,
+        slack_bytes=engine.slack_bytes,
     )
 
 

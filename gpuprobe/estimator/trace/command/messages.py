@@ -49,6 +49,16 @@ class Request(Struct, frozen=True, kw_only=True):
     options: dict[str, Any] = {}
 
 
+class Engine(Struct, frozen=True, kw_only=True):
+    """A vLLM engine in the script's process. The other fields are those of `gpuprobe.footprint.Colocated`."""
+
+    # What `vllm serve` would be given.
+    arguments: tuple[str, ...]
+    version: str
+    start_bytes: int
+    slack_bytes: int
+
+
 class DryRun(Struct, frozen=True, kw_only=True):
     """What a script took on its fullest GPU."""
 
@@ -68,6 +78,7 @@ class DryRun(Struct, frozen=True, kw_only=True):
     gpus: int
     # The size of each process group that would have a communicator on the GPU.
     communicators: tuple[int, ...]
+    engine: Engine | None = None
     batch_size: int | None
     parameters: int
     trainable_parameters: int

@@ -37,6 +37,7 @@ def largest(sized: Sequence[tuple[Command, Footprint]], unsized: Sequence[tuple[
     others = [(other, each) for other, each in sized if each is not chosen]
     left_out = [f"{other.name}: {text}" for other, each in others for text in each.unmodelled]
     left_out += [f"the growth of {other.name}; check it by itself" for other, each in others if each.growth]
+    left_out += [f"the vLLM engine of {other.name}; check it by itself" for other, each in others if each.colocated]
     warnings = list(chosen.warnings)
     for other, why in unsized:
         if _may_use_gpu(other):

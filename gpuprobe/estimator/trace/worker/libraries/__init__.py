@@ -20,12 +20,14 @@ from . import (
     liger,
     mamba,
     triton,
+    vllm_client,
+    vllm_engine,
     xformers,
 )
 
 _RULES = (
     custom_ops, extensions, triton, bitsandbytes, deepspeed, diffusers, flash_attn, gptq, hub_kernels, hub_layers,
-    liger, mamba, xformers,
+    liger, mamba, vllm_client, vllm_engine, xformers,
 )  # fmt: skip
 
 

@@ -6,6 +6,7 @@ import os
 import resource
 import sys
 from collections import defaultdict
+from itertools import accumulate
 from typing import Any
 
 from .activity import Activity
@@ -27,6 +28,15 @@ def _peaks(ledger: ScriptLedger, events: list[int]) -> dict[int | None, tuple[in
         if used[entry.gpu] > peaks.get(entry.gpu, (0, 0))[0]:
             peaks[entry.gpu] = used[entry.gpu], event
     return peaks
+
+
+def _engine(session: Session, events: list[int], gpu: int | None) -> dict[str, Any] | None:
+    if not session.engine:
+        return None
+    charges = [entry.charge * (entry.gpu == gpu) for entry in session.device.ledger.entries]
+    used = list(accumulate((charges[each] if each >= 0 else -charges[~each] for each in events), initial=0))
+    while_awake = max(max(used[stretch], default=used[-1]) for stretch in session.engine_awake)
+    return session.engine | {"slack_bytes": max(used) - while_awake}
 
 
 def _growth(loops: Loops) -> dict[str, Any] | None:
@@ -87,6 +97,7 @@ def dry_run(session: Session, loops: Loops, build: dict[str, Any], failure: dict
         "host_bytes": on_host + resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         "gpus": max(session.gpus, len(peaks) > 1 and 1 + max(gpu or 0 for gpu in peaks)),
         "communicators": session.communicators,
+        "engine": _engine(session, events, fullest),
         "batch_size": activity.batch_size or activity.last_batch_size,
         "parameters": sum(count for count, _ in parameters),
         "trainable_parameters": sum(count for count, trained in parameters if trained and activity.backwards),

@@ -27,6 +27,9 @@ class Session:
         self.gpus: int = request["gpus"]
         # The size of each process group that would have a communicator on the GPU.
         self.communicators: list[int] = []
+        # The settings of a vLLM engine in this process, and the stretches of the ledger's events when it is awake.
+        self.engine: dict[str, Any] | None = None
+        self.engine_awake: list[slice] = []
         self.memory_fraction: float | None = None
         self.allocator_settings = ""
         self.assumptions: dict[str, None] = {}
