@@ -162,3 +162,16 @@ def test_what_rank_0_receives(dry_run):
         assert [each.tolist() for each in both] == [[3, 4, 3, 4], [5, 6, 5, 6]]
     """
     assert dry_run(script, "torchrun --nproc-per-node 2 train.py")[0].unmodelled == ()
+
+
+def test_a_rank_that_uses_the_others_gpus_widens_the_error(dry_run):
+    script = """
+        import sys, torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        pieces = [torch.empty(2**30, dtype=torch.uint8, device=f"cuda:{gpu}") for gpu in sys.argv[1]]
+    """
+    alone, spread = (dry_run(script, f"torchrun --nproc-per-node 4 train.py {gpus}")[0] for gpus in ("0", "0123"))
+    assert spread.required_bytes == alone.required_bytes
+    # Three more pieces, and three more contexts.
+    assert spread.likely_error_bytes - alone.likely_error_bytes > 4.5 * 1024 * MIB
+    assert "up to 4.5 GiB more" in " ".join(spread.assumptions)

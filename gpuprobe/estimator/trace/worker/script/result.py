@@ -16,6 +16,8 @@ from .session import Session
 
 _LIBRARIES = ("transformers", "peft", "trl", "deepspeed", "bitsandbytes")
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+# An allowance for what a process takes on each further GPU that it touches.
+_CONTEXT_BYTES = 512 << 20
 
 
 def _peaks(ledger: ScriptLedger, events: list[int]) -> dict[int | None, tuple[int, int]]:
@@ -37,6 +39,25 @@ def _engine(session: Session, events: list[int], gpu: int | None) -> dict[str, A
     used = list(accumulate((charges[each] if each >= 0 else -charges[~each] for each in events), initial=0))
     while_awake = max(max(used[stretch], default=used[-1]) for stretch in session.engine_awake)
     return session.engine | {"slack_bytes": max(used) - while_awake}
+
+
+def _note_spread(session: Session, events: list[int], peak: int) -> None:
+    """Rank 0 may use the other ranks' GPUs, as under `device_map="auto"`. Whether they do the same cannot be seen."""
+    entries, others = session.device.ledger.entries, range(1, session.gpus)
+    if not (peak and session.communicators and any(entry.gpu in others for entry in entries)):
+        return
+    used: dict[int | None, int] = defaultdict(int)
+    crowded = peak
+    for event in events:
+        entry = entries[max(event, ~event)]
+        used[entry.gpu] += entry.charge if event >= 0 else -entry.charge
+        crowded = max(crowded, used[0] + len(others) * max(used[gpu] for gpu in others))
+    added = crowded - peak + len(others) * _CONTEXT_BYTES
+    session.warn(
+        f'rank 0 puts tensors on the other ranks\' GPUs, as `device_map="auto"` does; if every rank does that, a GPU '
+        f"needs up to {added / 2**30:.1f} GiB more",
+        error=added / peak,
+    )
 
 
 def _growth(loops: Loops) -> dict[str, Any] | None:
@@ -80,6 +101,7 @@ def dry_run(session: Session, loops: Loops, build: dict[str, Any], failure: dict
         entry = ledger.entries[peaks[fullest][1]]
         file, line = entry.line or (None, None)
         peak_at = {"phase": entry.phase, "file": file, "line": line}
+        _note_spread(session, events, peaks[fullest][0])
     if not failure:
         _note_what_was_missed(session, activity, loops)
     versions = build | {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
