@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 import io
 import json
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -49,6 +49,7 @@ def _arguments(function: Any, *args: Any, **options: Any) -> dict[str, Any]:
     return dict(bound.arguments)
 
 
+@cache
 def _answer_requests() -> None:
     import requests
 

@@ -6,7 +6,7 @@ import os
 import resource
 import sys
 from collections import defaultdict
-from itertools import accumulate
+from collections.abc import Iterator
 from typing import Any
 
 from .activity import Activity
@@ -20,39 +20,39 @@ _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PY
 _CONTEXT_BYTES = 512 << 20
 
 
-def _peaks(ledger: ScriptLedger, events: list[int]) -> dict[int | None, tuple[int, int]]:
-    """GPU or HOST -> its peak, and the block that reached it."""
+def _replay(ledger: ScriptLedger, events: list[int]) -> Iterator[tuple[int, int | None, dict[int | None, int]]]:
+    """Each event, its GPU or HOST, and the bytes that every such place holds after it."""
     used: dict[int | None, int] = defaultdict(int)
-    peaks: dict[int | None, tuple[int, int]] = {}
     for event in events:
         entry = ledger.entries[event if event >= 0 else ~event]
         used[entry.gpu] += entry.charge if event >= 0 else -entry.charge
-        if used[entry.gpu] > peaks.get(entry.gpu, (0, 0))[0]:
-            peaks[entry.gpu] = used[entry.gpu], event
+        yield event, entry.gpu, used
+
+
+def _peaks(ledger: ScriptLedger, events: list[int]) -> dict[int | None, tuple[int, int]]:
+    """GPU or HOST -> its peak, and the block that reached it."""
+    peaks: dict[int | None, tuple[int, int]] = {}
+    for event, gpu, used in _replay(ledger, events):
+        if used[gpu] > peaks.get(gpu, (0, 0))[0]:
+            peaks[gpu] = used[gpu], event
     return peaks
 
 
 def _engine(session: Session, events: list[int], gpu: int | None) -> dict[str, Any] | None:
     if not session.engine:
         return None
-    charges = [entry.charge * (entry.gpu == gpu) for entry in session.device.ledger.entries]
-    used = list(accumulate((charges[each] if each >= 0 else -charges[~each] for each in events), initial=0))
-    while_awake = max(max(used[stretch], default=used[-1]) for stretch in session.engine_awake)
-    return session.engine | {"slack_bytes": max(used) - while_awake}
+    held = [0, *(used[gpu] for _, _, used in _replay(session.device.ledger, events))]
+    while_awake = max(max(held[stretch], default=held[-1]) for stretch in session.engine_awake)
+    return session.engine | {"slack_bytes": max(held) - while_awake}
 
 
 def _note_spread(session: Session, events: list[int], peak: int) -> None:
     """Rank 0 may use the other ranks' GPUs, as under `device_map="auto"`. Whether they do the same cannot be seen."""
-    entries, others = session.device.ledger.entries, range(1, session.gpus)
-    if not (peak and session.communicators and any(entry.gpu in others for entry in entries)):
+    ledger, others = session.device.ledger, range(1, session.gpus)
+    if not (peak and session.communicators and any(entry.gpu in others for entry in ledger.entries)):
         return
-    used: dict[int | None, int] = defaultdict(int)
-    crowded = peak
-    for event in events:
-        entry = entries[max(event, ~event)]
-        used[entry.gpu] += entry.charge if event >= 0 else -entry.charge
-        crowded = max(crowded, used[0] + len(others) * max(used[gpu] for gpu in others))
-    added = crowded - peak + len(others) * _CONTEXT_BYTES
+    crowded = max(used[0] + len(others) * max(used[gpu] for gpu in others) for _, _, used in _replay(ledger, events))
+    added = max(0, crowded - peak) + len(others) * _CONTEXT_BYTES
     session.warn(
         f'rank 0 puts tensors on the other ranks\' GPUs, as `device_map="auto"` does; if every rank does that, a GPU '
         f"needs up to {added / 2**30:.1f} GiB more",
